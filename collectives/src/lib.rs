@@ -1,0 +1,5 @@
+//! The vocabulary of collectives.
+
+mod rank;
+
+pub use rank::{DeviceId, GroupRank, WorldRank, name_ranks};
