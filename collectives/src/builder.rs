@@ -1,0 +1,207 @@
+//! Writes StableHLO operations as text, keeping track of their types.
+
+use std::fmt::Write;
+
+use crate::{DType, ReplicaGroups, TensorType};
+
+/// A parameter, or the result of an operation.
+#[derive(Clone)]
+pub(crate) struct Value {
+    name: String,
+    pub ty: TensorType,
+}
+
+fn mlir(ty: &TensorType) -> String {
+    let dims: String = ty.shape.iter().map(|dim| format!("{dim}x")).collect();
+    format!("tensor<{dims}{}>", ty.dtype.mlir())
+}
+
+fn list<T>(items: impl IntoIterator<Item = T>, show: impl Fn(T) -> String) -> String {
+    items.into_iter().map(show).collect::<Vec<_>>().join(", ")
+}
+
+fn array(items: &[usize]) -> String {
+    match items {
+        [] => "array<i64>".to_owned(),
+        _ => format!("array<i64: {}>", list(items, usize::to_string)),
+    }
+}
+
+pub(crate) struct Builder<'a> {
+    groups: &'a ReplicaGroups,
+    parameters: Vec<Value>,
+    body: String,
+    values: usize,
+    channels: usize,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(groups: &'a ReplicaGroups) -> Self {
+        Self { groups, parameters: Vec::new(), body: String::new(), values: 0, channels: 0 }
+    }
+
+    pub fn group_size(&self) -> usize {
+        self.groups.group_size()
+    }
+
+    pub fn parameter(&mut self, ty: TensorType) -> Value {
+        let value = Value { name: format!("%arg{}", self.parameters.len()), ty };
+        self.parameters.push(value.clone());
+        value
+    }
+
+    /// Appends one operation in MLIR's generic form, which does not change between StableHLO versions.
+    fn emit(&mut self, op: &str, operands: &[&Value], rest: &str, ty: TensorType) -> Value {
+        let value = Value { name: format!("%{}", self.values), ty };
+        self.values += 1;
+        let (names, types) = (list(operands, |v| v.name.clone()), list(operands, |v| mlir(&v.ty)));
+        let (name, result) = (&value.name, mlir(&value.ty));
+        let _ = writeln!(self.body, "    {name} = \"stablehlo.{op}\"({names}){rest} : ({types}) -> {result}");
+        value
+    }
+
+    /// A tensor of type `ty` with `literal` in every element.
+    pub fn splat(&mut self, literal: &str, ty: &TensorType) -> Value {
+        self.emit("constant", &[], &format!(" {{value = dense<{literal}> : {}}}", mlir(ty)), ty.clone())
+    }
+
+    pub fn binary(&mut self, op: &str, left: &Value, right: &Value) -> Value {
+        self.emit(op, &[left, right], "", left.ty.clone())
+    }
+
+    pub fn binary_with(&mut self, op: &str, left: &Value, literal: &str) -> Value {
+        let right = self.splat(literal, &left.ty);
+        self.binary(op, left, &right)
+    }
+
+    pub fn unary(&mut self, op: &str, x: &Value, ty: TensorType) -> Value {
+        self.emit(op, &[x], "", ty)
+    }
+
+    fn unless_same(&mut self, op: &str, x: &Value, ty: TensorType) -> Value {
+        if x.ty == ty { x.clone() } else { self.unary(op, x, ty) }
+    }
+
+    pub fn convert(&mut self, x: &Value, dtype: DType) -> Value {
+        self.unless_same("convert", x, TensorType::new(dtype, x.ty.shape.clone()))
+    }
+
+    pub fn bitcast(&mut self, x: &Value, dtype: DType) -> Value {
+        self.unless_same("bitcast_convert", x, TensorType::new(dtype, x.ty.shape.clone()))
+    }
+
+    pub fn reshape(&mut self, x: &Value, shape: &[usize]) -> Value {
+        self.unless_same("reshape", x, TensorType::new(x.ty.dtype, shape))
+    }
+
+    pub fn spread(&mut self, scalar: &Value, shape: &[usize]) -> Value {
+        let ty = TensorType::new(scalar.ty.dtype, shape);
+        self.emit("broadcast_in_dim", &[scalar], " {broadcast_dimensions = array<i64>}", ty)
+    }
+
+    pub fn compare(&mut self, direction: &str, left: &Value, right: &Value) -> Value {
+        let rest = format!(" {{comparison_direction = #stablehlo<comparison_direction {direction}>}}");
+        self.emit("compare", &[left, right], &rest, TensorType::new(DType::Bool, left.ty.shape.clone()))
+    }
+
+    pub fn select(&mut self, condition: &Value, yes: &Value, no: &Value) -> Value {
+        self.emit("select", &[condition, yes, no], "", yes.ty.clone())
+    }
+
+    pub fn concatenate(&mut self, parts: &[Value], dim: usize) -> Value {
+        let mut ty = parts[0].ty.clone();
+        ty.shape[dim] = parts.iter().map(|part| part.ty.shape[dim]).sum();
+        self.emit(
+            "concatenate",
+            &parts.iter().collect::<Vec<_>>(),
+            &format!(" {{dimension = {dim} : i64}}"),
+            ty,
+        )
+    }
+
+    pub fn slice(&mut self, x: &Value, dim: usize, start: usize, len: usize) -> Value {
+        let rank = x.ty.shape.len();
+        let (mut starts, mut limits, mut ty) = (vec![0; rank], x.ty.shape.clone(), x.ty.clone());
+        (starts[dim], limits[dim], ty.shape[dim]) = (start, start + len, len);
+        let (starts, limits, strides) = (array(&starts), array(&limits), array(&vec![1; rank]));
+        let rest = format!(" {{start_indices = {starts}, limit_indices = {limits}, strides = {strides}}}");
+        self.emit("slice", &[x], &rest, ty)
+    }
+
+    /// Block `index` of `x`, where `index` is a scalar known only at run time.
+    pub fn block_at(&mut self, x: &Value, index: &Value) -> Value {
+        let ty = self.block_of(x);
+        let start = self.binary_with("multiply", index, &ty.shape[0].to_string());
+        let zero = self.splat("0", &index.ty);
+        let mut operands = vec![x, &start];
+        operands.resize(1 + ty.shape.len(), &zero);
+        self.emit("dynamic_slice", &operands, &format!(" {{slice_sizes = {}}}", array(&ty.shape)), ty)
+    }
+
+    fn block_of(&self, x: &Value) -> TensorType {
+        let mut ty = x.ty.clone();
+        ty.shape[0] /= self.group_size();
+        ty
+    }
+
+    /// Appends a collective along the first dimension. With a channel, the groups count partitions.
+    fn collective(
+        &mut self,
+        op: &str,
+        x: &Value,
+        reducer: Option<&str>,
+        extra: &str,
+        ty: TensorType,
+    ) -> Value {
+        self.channels += 1;
+        let groups = self.groups.groups();
+        let region = reducer.map_or(String::new(), |reducer| {
+            let s = mlir(&TensorType::new(x.ty.dtype, []));
+            format!(
+                " ({{\n    ^bb0(%a: {s}, %b: {s}):\n      \
+                 %c = \"stablehlo.{reducer}\"(%a, %b) : ({s}, {s}) -> {s}\n      \
+                 \"stablehlo.return\"(%c) : ({s}) -> ()\n    }})"
+            )
+        });
+        let rest = format!(
+            "{region} {{channel_handle = #stablehlo.channel_handle<handle = {}, type = 0>, \
+             replica_groups = dense<{groups:?}> : tensor<{}x{}xi64>, {extra}}}",
+            self.channels,
+            groups.len(),
+            self.group_size(),
+        );
+        self.emit(op, &[x], &rest, ty)
+    }
+
+    pub fn all_reduce(&mut self, x: &Value, reducer: &str) -> Value {
+        self.collective("all_reduce", x, Some(reducer), "use_global_device_ids", x.ty.clone())
+    }
+
+    pub fn reduce_scatter(&mut self, x: &Value, reducer: &str) -> Value {
+        let extra = "scatter_dimension = 0 : i64, use_global_device_ids";
+        self.collective("reduce_scatter", x, Some(reducer), extra, self.block_of(x))
+    }
+
+    pub fn all_gather(&mut self, x: &Value) -> Value {
+        let mut ty = x.ty.clone();
+        ty.shape[0] *= self.group_size();
+        self.collective("all_gather", x, None, "all_gather_dim = 0 : i64, use_global_device_ids", ty)
+    }
+
+    pub fn all_to_all(&mut self, x: &Value) -> Value {
+        let count = self.group_size();
+        let extra =
+            format!("concat_dimension = 0 : i64, split_count = {count} : i64, split_dimension = 0 : i64");
+        self.collective("all_to_all", x, None, &extra, x.ty.clone())
+    }
+
+    pub fn finish(self, name: &str, results: &[Value]) -> String {
+        let parameters = list(&self.parameters, |v| format!("{}: {}", v.name, mlir(&v.ty)));
+        let (names, types) = (list(results, |v| v.name.clone()), list(results, |v| mlir(&v.ty)));
+        let body = self.body;
+        format!(
+            "module @tpu_dist_{name} {{\n  func.func public @main({parameters}) -> ({types}) {{\n\
+             {body}    return {names} : {types}\n  }}\n}}\n"
+        )
+    }
+}

@@ -1,0 +1,251 @@
+//! Lowers a collective to operations that libtpu compiles.
+
+use std::collections::BTreeMap;
+
+use crate::builder::{Builder, Value};
+use crate::{
+    Collective, DType, Error, Module, Op, Operand, ReduceOp, ReplicaGroups, TensorType, average_scale,
+};
+
+impl Op {
+    /// The name that modules and messages use.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce(_) => "all_reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Broadcast => "broadcast",
+            Self::Scatter => "scatter",
+            Self::Barrier => "barrier",
+        }
+    }
+
+    /// How many blocks the input and the output hold, in a group of `size`.
+    const fn blocks(self, size: usize) -> (usize, usize) {
+        match self {
+            Self::AllReduce(_) | Self::Broadcast | Self::Barrier => (1, 1),
+            Self::AllGather => (1, size),
+            Self::ReduceScatter(_) | Self::Scatter => (size, 1),
+            Self::AllToAll => (size, size),
+        }
+    }
+
+    /// The result's shape. The later dimensions stay where they can, which spares a TPU a change of layout.
+    fn output_shape(self, input: &TensorType, size: usize) -> Vec<usize> {
+        let (blocks_in, blocks_out) = self.blocks(size);
+        match input.shape.split_first() {
+            _ if blocks_in == blocks_out => input.shape.clone(),
+            Some((first, rest)) if first % blocks_in == 0 => {
+                [&[first / blocks_in * blocks_out], rest].concat()
+            }
+            _ => vec![input.count() / blocks_in * blocks_out],
+        }
+    }
+}
+
+impl Collective {
+    /// The module that every device of `groups` runs for this collective.
+    pub fn lower(&self, groups: &ReplicaGroups) -> Result<Module, Error> {
+        self.check(groups.group_size())?;
+        let mut b = Builder::new(groups);
+        let inputs: Vec<Value> = self.inputs.iter().map(|ty| b.parameter(ty.clone())).collect();
+        let operand = self.operand();
+        let extra = operand.map(|operand| match operand {
+            Operand::Seat => b.parameter(TensorType::new(DType::I32, [2])),
+            Operand::Factor(dtype) => b.parameter(TensorType::new(dtype, [])),
+        });
+
+        let mut by_dtype: BTreeMap<DType, Vec<usize>> = BTreeMap::new();
+        for (index, input) in self.inputs.iter().enumerate() {
+            by_dtype.entry(input.dtype).or_default().push(index);
+        }
+        let mut results = inputs.clone();
+        for indices in by_dtype.values() {
+            let batch: Vec<Value> = indices.iter().map(|&index| inputs[index].clone()).collect();
+            for (&index, result) in indices.iter().zip(lower_batch(&mut b, self.op, &batch, extra.as_ref())?)
+            {
+                results[index] = result;
+            }
+        }
+        if self.op == Op::Barrier {
+            // The count comes from the operand: a compiler may fold an all_reduce of a constant away.
+            let seat = b.slice(extra.as_ref().expect("a barrier has a seat"), 0, 0, 1);
+            let zero = b.splat("0", &seat.ty);
+            let present = b.compare("GE", &seat, &zero);
+            let present = b.convert(&present, DType::I32);
+            results.push(b.all_reduce(&present, "add"));
+        }
+        let outputs = results.iter().map(|result| result.ty.clone()).collect();
+        Ok(Module { text: b.finish(self.op.name(), &results), devices: groups.devices(), operand, outputs })
+    }
+
+    fn operand(&self) -> Option<Operand> {
+        match self.op {
+            Op::Broadcast | Op::Scatter | Op::Barrier => Some(Operand::Seat),
+            Op::AllReduce(ReduceOp::PremulSum) | Op::ReduceScatter(ReduceOp::PremulSum) => {
+                let wide = self.inputs.iter().any(|input| input.dtype == DType::F64);
+                Some(Operand::Factor(if wide { DType::F64 } else { DType::F32 }))
+            }
+            _ => None,
+        }
+    }
+
+    fn check(&self, size: usize) -> Result<(), Error> {
+        let name = self.op.name();
+        if self.inputs.is_empty() != (self.op == Op::Barrier) {
+            return Err(Error::Inputs(format!("{name} cannot take {} tensors", self.inputs.len())));
+        }
+        let (blocks, _) = self.op.blocks(size);
+        match self.inputs.iter().find(|input| input.count() == 0 || input.count() % blocks != 0) {
+            Some(input) => {
+                Err(Error::Inputs(format!("{name} cannot cut {input} into {blocks} non-empty parts")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Lowers tensors of one type as one transfer. They are joined, since a TPU refuses several operands.
+fn lower_batch(
+    b: &mut Builder,
+    op: Op,
+    inputs: &[Value],
+    extra: Option<&Value>,
+) -> Result<Vec<Value>, Error> {
+    let (dtype, size) = (inputs[0].ty.dtype, b.group_size());
+    let (blocks, _) = op.blocks(size);
+    // Floats that only move travel as integers, since a compiler may widen a float and so change a NaN.
+    // A TPU emulates f64, and cannot take its bits.
+    let moves = !matches!(op, Op::AllReduce(_) | Op::ReduceScatter(_));
+    let wire = if moves && dtype.is_float() && dtype != DType::F64 { dtype.bits() } else { dtype };
+    let inputs: Vec<Value> = inputs.iter().map(|input| b.bitcast(input, wire)).collect();
+
+    let joined = match &inputs[..] {
+        [only] if only.ty.shape.first().is_some_and(|first| first % blocks == 0) => only.clone(),
+        [only] => b.reshape(only, &[only.ty.count()]),
+        several => {
+            let rows: Vec<Value> =
+                several.iter().map(|x| b.reshape(x, &[blocks, x.ty.count() / blocks])).collect();
+            b.concatenate(&rows, 1)
+        }
+    };
+    let result = match (op, extra) {
+        (Op::AllReduce(reduce), _) => lower_reduction(b, &joined, reduce.resolve(dtype)?, false, extra),
+        (Op::ReduceScatter(reduce), _) => lower_reduction(b, &joined, reduce.resolve(dtype)?, true, extra),
+        (Op::AllGather, _) => b.all_gather(&joined),
+        (Op::AllToAll, _) => b.all_to_all(&joined),
+        (_, seat) => lower_from_root(b, &joined, op == Op::Scatter, seat.expect("a rooted op has a seat")),
+    };
+
+    let mut start = 0;
+    let unpack = |input: &Value| {
+        let width = input.ty.count() / blocks;
+        let own = if inputs.len() == 1 { result.clone() } else { b.slice(&result, 1, start, width) };
+        start += width;
+        let shaped = b.reshape(&own, &op.output_shape(&input.ty, size));
+        b.bitcast(&shaped, dtype)
+    };
+    Ok(inputs.iter().map(unpack).collect())
+}
+
+/// A TPU has no broadcast. The others add integer zeros to the root's bits; f64 picks the root's block instead.
+fn lower_from_root(b: &mut Builder, x: &Value, scatter: bool, seat: &Value) -> Value {
+    let [own, root] = [0, 1].map(|index| {
+        let entry = b.slice(seat, 0, index, 1);
+        b.reshape(&entry, &[])
+    });
+    if x.ty.dtype == DType::F64 {
+        let all = if scatter { b.all_to_all(x) } else { b.all_gather(x) };
+        return b.block_at(&all, &root);
+    }
+    let (zero, op) = if x.ty.dtype == DType::Bool { ("false", ReduceOp::Or) } else { ("0", ReduceOp::Sum) };
+    let is_root = b.compare("EQ", &own, &root);
+    let zeros = b.splat(zero, &x.ty);
+    let own = b.select(&is_root, x, &zeros);
+    combine(b, &own, op, scatter)
+}
+
+fn lower_reduction(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool, factor: Option<&Value>) -> Value {
+    let dtype = x.ty.dtype;
+    let compute = if dtype == DType::F64 { DType::F64 } else { DType::F32 };
+    // Scaled f16 would underflow, so it travels as f32. bf16 has f32's range and keeps its half of the bytes.
+    let wire = if dtype == DType::BF16 { dtype } else { compute };
+    let result = match (op, factor) {
+        (ReduceOp::Avg, _) if dtype.is_integer() => average_integers(b, x, scatter),
+        (ReduceOp::Avg, _) => {
+            let (weight, divisor) = average_scale(b.group_size());
+            let x = b.convert(x, wire);
+            let scaled = b.binary_with("multiply", &x, &format!("{weight:.17e}"));
+            let sum = combine(b, &scaled, ReduceOp::Sum, scatter);
+            if divisor == 1.0 {
+                sum
+            } else {
+                let sum = b.convert(&sum, compute);
+                b.binary_with("divide", &sum, &format!("{divisor:.17e}"))
+            }
+        }
+        (ReduceOp::PremulSum, Some(factor)) => {
+            let (x, factor) = (b.convert(x, compute), b.convert(factor, compute));
+            let factor = b.spread(&factor, &x.ty.shape);
+            let scaled = b.binary("multiply", &x, &factor);
+            let scaled = b.convert(&scaled, wire);
+            combine(b, &scaled, ReduceOp::Sum, scatter)
+        }
+        _ => {
+            let x = b.convert(x, if dtype.is_fp8() { compute } else { dtype });
+            combine(b, &x, op, scatter)
+        }
+    };
+    b.convert(&result, dtype)
+}
+
+/// The mean, rounded toward zero. Quotients and remainders are summed apart, so no sum overflows.
+fn average_integers(b: &mut Builder, x: &Value, scatter: bool) -> Value {
+    let count = b.group_size().to_string();
+    let x = b.convert(x, if x.ty.dtype == DType::U64 { DType::U64 } else { DType::I64 });
+    let [quotients, remainders] = ["divide", "remainder"].map(|op| {
+        let part = b.binary_with(op, &x, &count);
+        combine(b, &part, ReduceOp::Sum, scatter)
+    });
+    let carry = b.binary_with("divide", &remainders, &count);
+    let mean = b.binary("add", &quotients, &carry);
+    if x.ty.dtype == DType::U64 {
+        return mean;
+    }
+    // A leftover of the opposite sign means that `mean` is one step too far from zero.
+    let leftover = b.binary_with("remainder", &remainders, &count);
+    let [sign, pull] = [&mean, &leftover].map(|value| b.unary("sign", value, value.ty.clone()));
+    let product = b.binary("multiply", &sign, &pull);
+    let zero = b.splat("0", &mean.ty);
+    let opposed = b.compare("LT", &product, &zero);
+    let nearer = b.binary("add", &mean, &pull);
+    b.select(&opposed, &nearer, &mean)
+}
+
+/// The reducing transfer itself.
+fn combine(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool) -> Value {
+    let reducer = match op {
+        ReduceOp::Sum | ReduceOp::Avg | ReduceOp::PremulSum => "add",
+        ReduceOp::Product => "multiply",
+        ReduceOp::Min => "minimum",
+        ReduceOp::Max => "maximum",
+        ReduceOp::And => "and",
+        ReduceOp::Or => "or",
+        ReduceOp::Xor => "xor",
+    };
+    if !scatter {
+        return b.all_reduce(x, reducer);
+    }
+    if x.ty.dtype.size() < 8 {
+        return b.reduce_scatter(x, reducer);
+    }
+    // libtpu emulates 64-bit types and has few reduce_scatters for them: swap the blocks and fold them here.
+    let all = b.all_to_all(x);
+    let rows = x.ty.shape[0] / b.group_size();
+    let first = b.slice(&all, 0, 0, rows);
+    (1..b.group_size()).fold(first, |sum, member| {
+        let block = b.slice(&all, 0, member * rows, rows);
+        b.binary(reducer, &sum, &block)
+    })
+}
