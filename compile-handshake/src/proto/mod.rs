@@ -1,0 +1,30 @@
+//! The control plane as a state machine, with no sockets and no clock.
+//!
+//! [`Handshake`](crate::Handshake) drives one [`Node`] over QUIC. Tests and benchmarks drive thousands over a
+//! simulated network.
+
+mod agreement;
+mod bid;
+mod hosted;
+mod ledger;
+mod links;
+pub(crate) mod members;
+mod node;
+mod own;
+mod ranges;
+mod relay;
+pub(crate) mod survey;
+mod tree;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use links::Transmit;
+pub use node::{Event, Node};
+pub use tree::{MAX_PEERS, Tree};
+pub use wire::{MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES, PROTOCOL_VERSION};
+
+/// `now + wait`, where a wait too long for the clock means a century.
+pub(crate) fn after(now: Instant, wait: Duration) -> Instant {
+    now + wait.min(Duration::from_secs(100 * 365 * 86_400))
+}

@@ -1,0 +1,100 @@
+//! Who talks to whom.
+
+use std::collections::HashMap;
+
+use tpu_dist_collectives::WorldRank;
+
+use super::ranges::Ranges;
+
+/// The most connections that any rank has, at any world size and host layout.
+pub const MAX_PEERS: usize = 1 + RANK_FAN_OUT + HOST_FAN_OUT;
+const RANK_FAN_OUT: usize = 63;
+const HOST_FAN_OUT: usize = 64;
+
+/// The ranks of a host form a tree under its lowest rank, and those leaders form a tree under rank 0.
+#[derive(Debug)]
+pub struct Tree {
+    parents: Vec<Option<WorldRank>>,
+    children: Vec<Vec<WorldRank>>,
+    subtrees: Vec<Ranges>,
+}
+
+impl Tree {
+    /// Builds the tree from each rank's host index.
+    pub fn new(hosts: &[u32]) -> Self {
+        let mut leaders = Vec::new();
+        let mut residents: HashMap<u32, Vec<WorldRank>> = HashMap::new();
+        let mut parents = Vec::with_capacity(hosts.len());
+        let mut children = vec![Vec::new(); hosts.len()];
+        for (rank, host) in (0..).map(WorldRank).zip(hosts) {
+            let local = residents.entry(*host).or_default();
+            let parent = join(local, rank, RANK_FAN_OUT).or_else(|| join(&mut leaders, rank, HOST_FAN_OUT));
+            if let Some(parent) = parent {
+                children[parent.index()].push(rank);
+            }
+            parents.push(parent);
+        }
+        // A parent's rank is below its children's, so going down the ranks finishes each subtree before use.
+        let mut subtrees: Vec<Ranges> = (0..hosts.len() as u32).map(Ranges::one).collect();
+        for (rank, parent) in parents.iter().enumerate().rev() {
+            if let Some(parent) = parent {
+                let (lower, rest) = subtrees.split_at_mut(rank);
+                lower[parent.index()].add(&rest[0]);
+            }
+        }
+        Self { parents, children, subtrees }
+    }
+
+    /// The number of ranks.
+    pub fn world(&self) -> u32 {
+        self.parents.len() as u32
+    }
+
+    /// The next rank on the way to rank 0.
+    pub fn parent(&self, rank: WorldRank) -> Option<WorldRank> {
+        *self.parents.get(rank.index())?
+    }
+
+    /// The ranks that `rank` has a link to: its parent, then its children.
+    pub fn neighbours(&self, rank: WorldRank) -> impl Iterator<Item = WorldRank> + '_ {
+        self.parent(rank).into_iter().chain(self.children.get(rank.index()).into_iter().flatten().copied())
+    }
+
+    /// `rank` and everything below it.
+    pub(super) fn subtree(&self, rank: WorldRank) -> &Ranges {
+        &self.subtrees[rank.index()]
+    }
+}
+
+/// Appends `rank` to a heap and returns its parent there.
+fn join(heap: &mut Vec<WorldRank>, rank: WorldRank, fan_out: usize) -> Option<WorldRank> {
+    let parent = heap.len().checked_sub(1).map(|index| heap[index / fan_out]);
+    heap.push(rank);
+    parent
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_layout_is_one_tree_within_the_peer_limit() {
+        let layouts: [fn(u32) -> u32; 6] =
+            [|_| 0, |r| r, |r| r / 4, |r| r / 100, |r| r % 200, |r| r * r % 977];
+        for world in [1, 2, 129, 16_384] {
+            for layout in layouts {
+                let tree = Tree::new(&(0..world).map(layout).collect::<Vec<_>>());
+                assert_eq!(tree.subtree(WorldRank(0)), &Ranges::below(world));
+                assert!((0..world).all(|rank| tree.neighbours(WorldRank(rank)).count() <= 128));
+            }
+        }
+    }
+
+    #[test]
+    fn only_leaders_talk_between_hosts() {
+        let tree = Tree::new(&[1, 0, 1, 0, 2, 2]);
+        let parents: Vec<_> =
+            (0..6).map(|rank| tree.parent(WorldRank(rank)).map(|parent| parent.0)).collect();
+        assert_eq!(parents, [None, Some(0), Some(0), Some(1), Some(0), Some(4)]);
+    }
+}
