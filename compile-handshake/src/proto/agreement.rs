@@ -6,28 +6,40 @@ use super::ranges::Ranges;
 
 /// The partition for each seat index, if `bids`, which must come from every rank, agree.
 pub fn partitions(bids: &[Bid], world: u32) -> Option<Vec<Vec<Members>>> {
-    (0..common_seats(bids.iter())?).map(|seat| tiling(&claims_at(bids.iter(), seat), world)).collect()
+    (0..common_seats(bids)?).map(|seat| tiling(&claims_at(bids, seat), world)).collect()
 }
 
 /// Whether the ranks that cannot back down already differ, whatever the others go on to offer.
 pub fn firm_conflict(bids: &[Bid], world: u32) -> bool {
-    let firm = bids.iter().filter(|bid| matches!(bid.terms.mode, Mode::Firm | Mode::Posted));
-    if firm.clone().next().is_none() {
-        return false;
+    let firm: Vec<Bid> = bids.iter().filter_map(|bid| firm_part(bid, bids)).collect();
+    !firm.is_empty()
+        && common_seats(&firm)
+            .is_none_or(|seats| (0..seats).any(|seat| !could_tile(&claims_at(&firm, seat), world)))
+}
+
+/// `bid` without the ranks that can back down. A waiting member can, if its group's vote goes to the host.
+fn firm_part(bid: &Bid, bids: &[Bid]) -> Option<Bid> {
+    let mut firm = matches!(bid.terms.mode, Mode::Firm | Mode::Posted).then(|| bid.clone())?;
+    if bid.terms.mode == Mode::Firm {
+        let voted =
+            |claim: &&Claim| bids.iter().any(|other| other.terms.mode.is_vote() && other.has(&claim.call));
+        let mut followers = Ranges::default();
+        bid.claims().filter(voted).for_each(|claim| followers.add(&claim.ranks()));
+        firm.remove(&followers);
     }
-    common_seats(firm.clone())
-        .is_none_or(|seats| (0..seats).any(|seat| !could_tile(&claims_at(firm.clone(), seat), world)))
+    (!firm.ranks.is_empty()).then_some(firm)
 }
 
 /// The number of seats, if all bids have that many and the same module.
-fn common_seats<'a>(mut bids: impl Iterator<Item = &'a Bid>) -> Option<usize> {
-    let first = bids.next()?;
-    bids.all(|bid| bid.terms.module == first.terms.module && bid.seats.len() == first.seats.len())
+fn common_seats(bids: &[Bid]) -> Option<usize> {
+    let (first, rest) = bids.split_first()?;
+    rest.iter()
+        .all(|bid| bid.terms.module == first.terms.module && bid.seats.len() == first.seats.len())
         .then_some(first.seats.len())
 }
 
-fn claims_at<'a>(bids: impl Iterator<Item = &'a Bid>, seat: usize) -> Vec<&'a Claim> {
-    let mut claims: Vec<&Claim> = bids.flat_map(|bid| &bid.seats[seat]).collect();
+fn claims_at(bids: &[Bid], seat: usize) -> Vec<&Claim> {
+    let mut claims: Vec<&Claim> = bids.iter().flat_map(|bid| &bid.seats[seat]).collect();
     claims.sort_by(|a, b| a.order(b));
     claims
 }
