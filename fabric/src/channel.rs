@@ -1,0 +1,182 @@
+//! A group's collectives: checks the arguments, and picks the algorithms for its hosts.
+
+use tpu_dist_collectives::WorldRank;
+
+use crate::local::Local;
+use crate::reduce::Stage;
+use crate::staged::Staged;
+use crate::{Endpoint, Error, Reduction, Region, Stall, Watch};
+
+/// The most of a call's description that is passed to the other members.
+const DESCRIPTION_BYTES: usize = 1024;
+
+/// What identifies a call, and who watches it.
+pub struct Call<'a> {
+    /// Must be equal on all members, or the call fails before it writes any output. Zero is reserved.
+    pub digest: u128,
+    /// Says what this rank asked for. It is called only after a mismatch.
+    pub describe: &'a dyn Fn() -> String,
+    /// Decides how long to wait.
+    pub watch: Watch<'a>,
+}
+
+impl Call<'_> {
+    pub(crate) fn tick(&mut self, stall: &Stall) -> Result<(), Error> {
+        if (self.watch)(stall) { Ok(()) } else { Err(Error::Stopped) }
+    }
+}
+
+/// One member's end of a group. It takes memory and sockets at its first call.
+pub struct Channel {
+    endpoint: Endpoint,
+    key: u128,
+    ranks: Vec<WorldRank>,
+    me: usize,
+    open: Option<(Local, Option<Staged>)>,
+}
+
+impl Channel {
+    pub(crate) fn new(endpoint: Endpoint, key: u128, ranks: Vec<WorldRank>, me: usize) -> Self {
+        Self { endpoint, key, ranks, me, open: None }
+    }
+
+    /// Identifies the group. It is the same on every member.
+    pub fn key(&self) -> u128 {
+        self.key
+    }
+
+    fn connect(&self, call: &mut Call) -> Result<(Local, Option<Staged>), Error> {
+        let mut hosts: Vec<Vec<usize>> = Vec::new();
+        for (member, &rank) in self.ranks.iter().enumerate() {
+            match hosts
+                .iter_mut()
+                .find(|host| self.endpoint.host(self.ranks[host[0]]) == self.endpoint.host(rank))
+            {
+                Some(host) => host.push(member),
+                None => hosts.push(vec![member]),
+            }
+        }
+        let home = hosts.iter().find(|host| host.contains(&self.me)).expect("this rank is a member");
+        let ranks: Vec<WorldRank> = home.iter().map(|&member| self.ranks[member]).collect();
+        let me = home.partition_point(|&member| member < self.me);
+        let segment = self.endpoint.segment(self.key, &ranks, me, &mut |stall| call.tick(stall))?;
+        let staged = (hosts.len() > 1).then(|| Staged::new(self.key, self.ranks.clone(), self.me, hosts));
+        Ok((Local { segment, endpoint: self.endpoint.clone(), ranks, me }, staged))
+    }
+
+    /// Starts a call. Every member must then do the same transfers in it, at least one.
+    pub fn begin<'a>(&'a mut self, mut call: Call<'a>) -> Result<Session<'a>, Error> {
+        let (local, staged) = match self.open {
+            Some(ref mut open) => open,
+            None => self.open.insert(self.connect(&mut call)?),
+        };
+        let mut session =
+            Session { local, staged: staged.as_mut(), call, size: self.ranks.len(), me: self.me };
+        // On one host the digests travel with the data. Across hosts they go ahead of it.
+        if session.staged.is_some() {
+            let own = session.call.digest.to_le_bytes();
+            if session.gather_unchecked(own.to_vec())?.chunks(own.len()).any(|digest| digest != own) {
+                return Err(session.explain(Error::Mismatch(Vec::new())));
+            }
+        }
+        Ok(session)
+    }
+}
+
+/// A call in progress. Lists have an entry for each member, in group order.
+///
+/// An input may be the very region that its own result goes to. It must not overlap an output in any other way.
+pub struct Session<'a> {
+    local: &'a mut Local,
+    staged: Option<&'a mut Staged>,
+    call: Call<'a>,
+    size: usize,
+    me: usize,
+}
+
+impl Session<'_> {
+    /// Gives every member the reduction of all inputs.
+    pub fn all_reduce(&mut self, input: Region, output: Region, reduction: Reduction) -> Result<(), Error> {
+        require(input.len() == output.len() && input.len().is_multiple_of(reduction.dtype.size()))?;
+        match &mut self.staged {
+            None => self.local.all_reduce(&mut self.call, input, output, reduction),
+            Some(staged) => staged.all_reduce(self.local, &mut self.call, input, output, reduction),
+        }
+        .map_err(|error| self.explain(error))
+    }
+
+    /// Gives member `i` the reduction of everyone's `inputs[i]`. Their lengths may differ from `i` to `i`.
+    pub fn reduce_scatter(
+        &mut self,
+        inputs: &[Region],
+        output: Region,
+        reduction: Reduction,
+    ) -> Result<(), Error> {
+        let whole = inputs.iter().all(|input| input.len().is_multiple_of(reduction.dtype.size()));
+        require(whole && inputs.len() == self.size && inputs[self.me].len() == output.len())?;
+        match &mut self.staged {
+            None => {
+                self.local.reduce_scatter(&mut self.call, inputs, output, reduction, Stage::whole(self.size))
+            }
+            Some(staged) => staged.reduce_scatter(self.local, &mut self.call, inputs, output, reduction),
+        }
+        .map_err(|error| self.explain(error))
+    }
+
+    /// Puts member `i`'s input in everyone's `outputs[i]`. With all but one of them empty, it is a broadcast.
+    pub fn all_gather(&mut self, input: Region, outputs: &[Region]) -> Result<(), Error> {
+        require(outputs.len() == self.size && outputs[self.me].len() == input.len())?;
+        match &mut self.staged {
+            None => self.local.all_gather(&mut self.call, input, outputs),
+            Some(staged) => staged.all_gather(self.local, &mut self.call, input, outputs),
+        }
+        .map_err(|error| self.explain(error))
+    }
+
+    /// Puts member `i`'s `inputs[j]` in member `j`'s `outputs[i]`, which must be as long. `longest` is the same
+    /// on every member, and no part is longer. No input may overlap an output, except this member's own.
+    pub fn all_to_all(&mut self, inputs: &[Region], outputs: &[Region], longest: usize) -> Result<(), Error> {
+        let fits = |list: &[Region]| list.len() == self.size && list.iter().all(|part| part.len() <= longest);
+        require(fits(inputs) && fits(outputs))?;
+        match &mut self.staged {
+            None => self.local.all_to_all(&mut self.call, inputs, outputs, longest),
+            Some(staged) => staged.all_to_all(self.local, &mut self.call, inputs, outputs, longest),
+        }
+        .map_err(|error| self.explain(error))
+    }
+
+    /// Every member's `bytes`, joined. All must be as long; with none, it is a barrier.
+    pub fn gather_bytes(&mut self, mut bytes: Vec<u8>) -> Result<Vec<u8>, Error> {
+        let mut all = vec![0; bytes.len() * self.size];
+        let outputs: Vec<Region> = Region::from(&mut all[..]).split(vec![bytes.len(); self.size]).collect();
+        self.all_gather(Region::from(&mut bytes[..]), &outputs)?;
+        Ok(all)
+    }
+
+    fn gather_unchecked(&mut self, bytes: Vec<u8>) -> Result<Vec<u8>, Error> {
+        let digest = std::mem::take(&mut self.call.digest);
+        let all = self.gather_bytes(bytes);
+        self.call.digest = digest;
+        all
+    }
+
+    /// Fills a mismatch in with each member's description. Every member does so at the same point.
+    pub fn explain(&mut self, error: Error) -> Error {
+        if !matches!(error, Error::Mismatch(_)) || self.call.digest == 0 {
+            return error;
+        }
+        let mut own = (self.call.describe)().into_bytes();
+        own.resize(DESCRIPTION_BYTES, 0);
+        let text = |bytes| String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned();
+        match self.gather_unchecked(own) {
+            Ok(all) => Error::Mismatch(all.chunks(DESCRIPTION_BYTES).map(text).collect()),
+            Err(error) => error,
+        }
+    }
+}
+
+fn require(condition: bool) -> Result<(), Error> {
+    condition
+        .then_some(())
+        .ok_or_else(|| Error::Usage("the regions' lengths do not suit the collective".into()))
+}

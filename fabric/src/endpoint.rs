@@ -1,0 +1,358 @@
+//! A process's place in the job: who the others are, and the thread that accepts their connections.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use parking_lot::{Condvar, Mutex};
+use tpu_dist_collectives::WorldRank;
+
+use crate::greeting::{self, Purpose};
+use crate::mailbox::Mailbox;
+use crate::process::Process;
+use crate::roster::{self, Card};
+use crate::segment::{self, Segment};
+use crate::socket::Tick;
+use crate::{Channel, Error, Join, Owner, Stall, Store, TICK, Watch, random};
+
+/// The most connections that may be proving themselves at once. Later ones wait in the kernel's queue.
+const MAX_GREETINGS: usize = 256;
+
+/// The payload that this process has sent over TCP, through all its endpoints.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Traffic {
+    /// Bytes to other hosts.
+    pub tcp_bytes: u64,
+    /// Those of them that went to other slices.
+    pub dcn_bytes: u64,
+}
+
+static TCP_BYTES: AtomicU64 = AtomicU64::new(0);
+static DCN_BYTES: AtomicU64 = AtomicU64::new(0);
+
+impl Traffic {
+    /// The counts so far.
+    pub fn now() -> Self {
+        Self { tcp_bytes: TCP_BYTES.load(Ordering::Relaxed), dcn_bytes: DCN_BYTES.load(Ordering::Relaxed) }
+    }
+}
+
+/// What an endpoint's threads share.
+pub(crate) struct Shared {
+    pub rank: WorldRank,
+    pub mailbox: Mailbox,
+    closed: AtomicBool,
+    cards: Vec<Card>,
+    hosts: Vec<u32>,
+    key: [u8; 32],
+    /// Memory made for this host's members of a channel, and how many of them have yet to fetch it.
+    segments: Mutex<HashMap<u128, (Arc<File>, u32)>>,
+    /// Connections that their channel has yet to pick up.
+    links: Mutex<HashMap<(u128, WorldRank), OwnedFd>>,
+    link_arrived: Condvar,
+    greetings: AtomicUsize,
+}
+
+impl Shared {
+    pub fn check_open(&self) -> Result<(), Error> {
+        if self.closed.load(Ordering::Relaxed) { Err(Error::Stopped) } else { Ok(()) }
+    }
+
+    fn same_host(&self, peer: WorldRank) -> bool {
+        self.hosts[peer.index()] == self.hosts[self.rank.index()]
+    }
+
+    fn is_alive(&self, peer: WorldRank) -> Option<bool> {
+        let process = &self.cards.get(peer.index())?.process;
+        (process.machine == self.cards[self.rank.index()].process.machine).then(|| process.is_alive())
+    }
+
+    pub fn check_alive(&self, peers: &[WorldRank]) -> Result<(), Error> {
+        peers
+            .iter()
+            .find(|&&peer| self.is_alive(peer) == Some(false))
+            .map_or(Ok(()), |&peer| Err(Error::Died(peer)))
+    }
+
+    pub fn count_sent(&self, peer: WorldRank, bytes: usize) {
+        if !self.same_host(peer) {
+            TCP_BYTES.fetch_add(bytes as u64, Ordering::Relaxed);
+        }
+        if self.cards[peer.index()].slice != self.cards[self.rank.index()].slice {
+            DCN_BYTES.fetch_add(bytes as u64, Ordering::Relaxed);
+        }
+    }
+
+    pub fn call(&self, peer: WorldRank, purpose: Purpose, tick: Tick) -> Result<OwnedFd, Error> {
+        let tick: Tick = &mut |stall| self.check_alive(&[peer]).and_then(|()| tick(stall));
+        let called = greeting::call(
+            &self.key,
+            self.rank,
+            (peer, &self.cards[peer.index()]),
+            self.same_host(peer),
+            purpose,
+            tick,
+        );
+        called.or_else(|error| self.check_alive(&[peer]).and(Err(error)))
+    }
+
+    fn take_segment(&self, channel: u128, ranks: u32) -> Result<Arc<File>, Error> {
+        let mut segments = self.segments.lock();
+        let mut entry = match segments.entry(channel) {
+            Entry::Occupied(entry) => entry,
+            Entry::Vacant(entry) => entry.insert_entry((Arc::new(segment::create(ranks as usize)?), ranks)),
+        };
+        entry.get_mut().1 -= 1;
+        Ok(if entry.get().1 == 0 { entry.remove().0 } else { entry.get().0.clone() })
+    }
+
+    fn serve(&self, socket: OwnedFd) {
+        let greeted = greeting::answer(&self.key, self.rank, &socket);
+        self.greetings.fetch_sub(1, Ordering::Relaxed);
+        match greeted {
+            Ok((_, Purpose::Segment { channel, ranks })) => {
+                greeting::send_file(&socket, self.take_segment(channel, ranks).as_deref())
+            }
+            Ok((peer, Purpose::Link { channel })) => {
+                self.links.lock().insert((channel, peer), socket);
+                self.link_arrived.notify_all();
+            }
+            Ok((peer, Purpose::Mail)) => self.read_mail(peer, &socket),
+            Err(error) => tracing::debug!(%error, "dropped a connection"),
+        }
+    }
+
+    fn accept(self: Arc<Self>, unix: UnixListener, tcp: TcpListener, bell: UnixStream) {
+        while self.check_open().is_ok() {
+            let mut sockets = [unix.as_fd(), tcp.as_fd(), bell.as_fd()]
+                .map(|socket| PollFd::new(socket, PollFlags::POLLIN));
+            let _ = nix::poll::poll(&mut sockets, PollTimeout::NONE);
+            let accepted = (self.greetings.load(Ordering::Relaxed) < MAX_GREETINGS).then(|| {
+                let from_tcp =
+                    |_| tcp.accept().and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream.into()));
+                unix.accept().map(|(stream, _)| OwnedFd::from(stream)).or_else(from_tcp)
+            });
+            let Some(Ok(socket)) = accepted else {
+                // Out of descriptors, or too many greetings: the listener stays readable, so do not spin on it.
+                std::thread::sleep(TICK / 10);
+                continue;
+            };
+            self.greetings.fetch_add(1, Ordering::Relaxed);
+            let shared = self.clone();
+            if spawn("tpu-dist-peer", move || shared.serve(socket)).is_err() {
+                self.greetings.fetch_sub(1, Ordering::Relaxed);
+            }
+        }
+    }
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map(drop)
+        .map_err(Error::system("cannot start a thread"))
+}
+
+struct Handle {
+    shared: Arc<Shared>,
+    owner: Owner,
+    /// Shutting it wakes the accepting thread.
+    bell: UnixStream,
+    /// How many channels of each name and membership there have been.
+    opened: Mutex<HashMap<blake3::Hash, u64>>,
+}
+
+impl Handle {
+    fn close(&self) {
+        if self.owner.is_current() && !self.shared.closed.swap(true, Ordering::Relaxed) {
+            let _ = self.bell.shutdown(std::net::Shutdown::Both);
+            self.shared.mailbox.close();
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// This process's membership of a job. Clones share it, and dropping the last closes it.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Handle>);
+
+impl Endpoint {
+    /// Waits until every rank has joined. The ports are chosen by the system, and held from the start.
+    pub fn join(store: &mut dyn Store, join: Join, watch: Watch) -> Result<Self, Error> {
+        if join.rank.0 >= join.size {
+            return Err(Error::Usage(format!("there is no rank {} in a world of {}", join.rank, join.size)));
+        }
+        let name = u128::from_le_bytes(random()?);
+        let listen = || {
+            let (unix, tcp) = (
+                UnixListener::bind_addr(&greeting::unix_address(name)?)?,
+                TcpListener::bind((join.address, 0))?,
+            );
+            unix.set_nonblocking(true)?;
+            tcp.set_nonblocking(true)?;
+            Ok::<_, std::io::Error>((unix, tcp.local_addr()?, tcp, UnixStream::pair()?))
+        };
+        let (unix, address, tcp, (bell, ear)) =
+            listen().map_err(Error::system(&format!("cannot listen on {}", join.address)))?;
+        let card = Card {
+            name,
+            process: Process::current()?,
+            slice: join.slice,
+            tcp: address,
+            extra: join.extra.clone(),
+            size: join.size,
+            has_secret: join.secret.is_some(),
+        };
+        let (cards, key) = roster::meet(store, &join, &card, watch)?;
+
+        let mut numbers = HashMap::new();
+        let number = |card: &Card| {
+            let next = numbers.len() as u32;
+            *numbers.entry((card.process.machine.clone(), card.slice)).or_insert(next)
+        };
+        let shared = Arc::new(Shared {
+            rank: join.rank,
+            mailbox: Mailbox::default(),
+            closed: AtomicBool::new(false),
+            hosts: cards.iter().map(number).collect(),
+            cards,
+            key,
+            segments: Mutex::default(),
+            links: Mutex::default(),
+            link_arrived: Condvar::new(),
+            greetings: AtomicUsize::new(0),
+        });
+        let accepting = shared.clone();
+        spawn("tpu-dist-accept", move || accepting.accept(unix, tcp, ear))?;
+        Ok(Self(Arc::new(Handle { shared, owner: Owner::current(), bell, opened: Mutex::default() })))
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
+    /// Opens this rank's end of a group, without waiting for the others. They must give the same arguments.
+    pub fn channel(&self, name: &str, members: &[WorldRank]) -> Result<Channel, Error> {
+        let shared = self.shared();
+        let mut sorted = members.to_vec();
+        sorted.sort_unstable();
+        sorted.dedup();
+        let valid =
+            sorted.len() == members.len() && sorted.iter().all(|rank| rank.index() < shared.cards.len());
+        let Some(me) = members.iter().position(|&rank| rank == shared.rank).filter(|_| valid) else {
+            let ranks: Vec<u32> = members.iter().map(|rank| rank.0).collect();
+            return Err(Error::Usage(format!(
+                "{ranks:?} is not a group of distinct ranks with rank {} in it",
+                shared.rank
+            )));
+        };
+        let mut hasher = blake3::Hasher::new();
+        members.iter().fold(hasher.update(blake3::hash(name.as_bytes()).as_bytes()), |hasher, rank| {
+            hasher.update(&rank.0.to_le_bytes())
+        });
+        let instance =
+            *self.0.opened.lock().entry(hasher.finalize()).and_modify(|count| *count += 1).or_default();
+        let mut key = [0; 16];
+        hasher.update(&instance.to_le_bytes()).finalize_xof().fill(&mut key);
+        Ok(Channel::new(self.clone(), u128::from_le_bytes(key), members.to_vec(), me))
+    }
+
+    /// The host of `rank`, numbered from 0. Ranks of one host share memory.
+    pub fn host(&self, rank: WorldRank) -> u32 {
+        self.shared().hosts[rank.index()]
+    }
+
+    /// What `rank` gave as [`Join::extra`].
+    pub fn extra(&self, rank: WorldRank) -> &[u8] {
+        &self.shared().cards[rank.index()].extra
+    }
+
+    /// Whether the process of `rank` still runs, if it is on this machine.
+    pub fn is_alive(&self, rank: WorldRank) -> Option<bool> {
+        self.shared().is_alive(rank)
+    }
+
+    /// A secret of this attempt of the job, the same on every rank and different for each `purpose`.
+    pub fn secret(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, &self.shared().key)
+    }
+
+    /// Stops accepting connections, and ends all pending messages.
+    pub fn close(&self) {
+        self.0.close();
+    }
+
+    pub(crate) fn check_alive(&self, peers: &[WorldRank]) -> Result<(), Error> {
+        self.shared().check_alive(peers)
+    }
+
+    pub(crate) fn count_sent(&self, peer: WorldRank, bytes: usize) {
+        self.shared().count_sent(peer, bytes);
+    }
+
+    /// Maps the memory of a channel's `ranks` on this host. The first one's process makes it for whoever asks
+    /// first, even while that rank is busy elsewhere.
+    pub(crate) fn segment(
+        &self,
+        channel: u128,
+        ranks: &[WorldRank],
+        me: usize,
+        tick: Tick,
+    ) -> Result<Segment, Error> {
+        let (shared, count) = (self.shared(), ranks.len() as u32);
+        let file = if me == 0 {
+            shared.take_segment(channel, count)?
+        } else {
+            let socket = shared.call(ranks[0], Purpose::Segment { channel, ranks: count }, tick)?;
+            Arc::new(greeting::receive_file(&socket, ranks[0], tick)?)
+        };
+        let machine = &shared.cards[shared.rank.index()].process.machine;
+        Segment::map(
+            &file,
+            ranks.len(),
+            me,
+            shared.cards.iter().filter(|card| card.process.machine == *machine).count(),
+        )
+    }
+
+    /// A channel's connection to `peer`. Exactly one of the two must `dial`.
+    pub(crate) fn link(
+        &self,
+        channel: u128,
+        peer: WorldRank,
+        dial: bool,
+        tick: Tick,
+    ) -> Result<OwnedFd, Error> {
+        let (shared, start) = (self.shared(), Instant::now());
+        if dial {
+            return shared.call(peer, Purpose::Link { channel }, tick);
+        }
+        loop {
+            let mut links = shared.links.lock();
+            shared.link_arrived.wait_while_for(
+                &mut links,
+                |links| !links.contains_key(&(channel, peer)),
+                TICK,
+            );
+            if let Some(socket) = links.remove(&(channel, peer)) {
+                return Ok(socket);
+            }
+            drop(links);
+            tick(&Stall { missing: &[peer], waited: start.elapsed() })?;
+        }
+    }
+}
