@@ -316,7 +316,9 @@ impl<'a> Driver<'a> {
         // Before any ticket or observer hears of it, so that they see counts at least as new.
         let mut state = self.callers.shared.state.lock();
         state.limit = self.node.limit();
-        let advanced = std::mem::replace(&mut state.confirmed, self.node.confirmed()) != state.confirmed;
+        let advanced = state.confirmed < self.node.confirmed();
+        // A proposal's launch is counted when its verdict is delivered, and `confirmed` must not lead.
+        state.confirmed = self.node.confirmed().min(state.launches);
         drop(state);
         while let Some(event) = self.node.poll_event() {
             self.deliver(event)?;
@@ -342,7 +344,9 @@ impl<'a> Driver<'a> {
         match event {
             Event::Verdict { token, result } => {
                 if matches!(result, Ok(Verdict::Launch { .. })) {
-                    state.lock().launches += 1;
+                    let mut state = state.lock();
+                    state.launches += 1;
+                    state.confirmed = self.node.confirmed().min(state.launches);
                 }
                 if let Some(ticket) = self.callers.tickets.remove(&token) {
                     ticket.0.fill(result);
