@@ -1,1 +1,43 @@
-//! virtual-slice
+//! A PJRT plugin that makes CPU processes a TPU slice.
+//!
+//! It wraps OpenXLA's CPU plugin, the *engine*, and shows one addressable device per process with the slice's
+//! ids and coordinates. Each collective becomes a custom call that the fabric serves. It refuses what libtpu
+//! refuses, and reports ranks that launch different modules, where a TPU would hang.
+//!
+//! A client loads it in place of libtpu, in a process that `tpurun --virtual` started:
+//!
+//! ```no_run
+//! let plugin = tpu_dist_pjrt::Plugin::load(std::env::var("TPU_LIBRARY_PATH")?)?;
+//! let client = plugin.client(&[])?;
+//! assert_eq!(client.local_devices()?.len(), 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod compile;
+mod devices;
+mod execute;
+mod ffi;
+mod hlo;
+mod job;
+mod plan;
+mod rewrite;
+mod serve;
+mod table;
+
+use tpu_dist_fabric::Traffic;
+use tpu_dist_pjrt::sys;
+
+/// Why something failed, in words for the user.
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// The entry point of every PJRT plugin.
+#[unsafe(no_mangle)]
+pub extern "C" fn GetPjrtApi() -> *const sys::PJRT_Api {
+    table::get()
+}
+
+/// What the slice's collectives have sent between hosts, for `tpu_dist.stats()`.
+#[unsafe(no_mangle)]
+pub extern "C" fn tpu_dist_virtual_traffic() -> Traffic {
+    Traffic::now()
+}
