@@ -1,0 +1,47 @@
+//! From the command line to the exit code.
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use crate::discovery::Env;
+use crate::flags::Flags;
+use crate::plan::Plan;
+use crate::process::guardian;
+
+/// The exit code when nothing was started because the request is wrong.
+const USAGE: i32 = 2;
+
+/// Runs `tpurun` with this process's arguments and environment, and exits. The process must not have
+/// started a thread, because this forks.
+pub fn tpurun() -> ! {
+    let code = launch().unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "tpurun: {error:#}");
+        USAGE
+    });
+    std::process::exit(code)
+}
+
+fn launch() -> Result<i32> {
+    guardian::prepare_signals();
+    let flags = Flags::read(std::env::args_os().skip(1).collect())?;
+    if let Some(shell) = flags.print_completion {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Flags::command(), "tpurun", &mut script);
+        return Ok(print(&script));
+    }
+    let plan = Plan::new(&flags, Env::of_process())?;
+    for note in &plan.notes {
+        let _ = writeln!(std::io::stderr(), "tpurun: {note}");
+    }
+    if flags.dry_run {
+        return Ok(print(plan.describe()?.as_bytes()));
+    }
+    let lifeline = guardian::split(&plan.stop_signals)?;
+    crate::agent::run(plan, lifeline)
+}
+
+fn print(bytes: &[u8]) -> i32 {
+    i32::from(std::io::stdout().write_all(bytes).is_err())
+}

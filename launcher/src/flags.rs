@@ -1,0 +1,240 @@
+//! The command line: torchrun's flags, read as argparse reads them, and a few of our own.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::builder::BoolishValueParser;
+use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
+
+/// Run a PyTorch program once per device, on one host or many.
+///
+/// Takes torchrun's flags, with dashes or underscores, or as PET_* variables (PET_NNODES=2).
+/// On a TPU VM, in a GKE pod or in a Slurm step, it needs none of them.
+#[derive(Debug, Parser)]
+#[command(name = "tpurun", version, args_override_self = true)]
+#[command(override_usage = "tpurun [OPTIONS] SCRIPT [ARGUMENTS]...")]
+pub struct Flags {
+    /// Run on a virtual TPU slice made of CPU processes: v5e:2x2, v5p:1x2x1, v6e-8
+    #[arg(long = "virtual", value_name = "SLICE", help_heading = "Size")]
+    pub virtual_slice: Option<String>,
+    /// How many virtual slices, when every host is there [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Size")]
+    pub slices: Option<u32>,
+    /// Hosts in the job [default: what the platform says, or 1]
+    #[arg(long, value_name = "N|MIN:MAX", help_heading = "Size")]
+    pub nnodes: Option<String>,
+    /// Workers on this host: a number, auto, cpu, gpu or tpu [default: one per TPU device, or 1]
+    #[arg(long, value_name = "N", help_heading = "Size")]
+    pub nproc_per_node: Option<String>,
+    /// Leave this host's TPUs alone, and set none of their variables
+    #[arg(long, help_heading = "Size")]
+    pub no_tpu: bool,
+
+    /// How hosts meet: static, c10d or etcd [default: static]
+    #[arg(long, value_name = "NAME", help_heading = "Rendezvous")]
+    pub rdzv_backend: Option<String>,
+    /// Where hosts meet; for etcd, a comma-separated list
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Rendezvous")]
+    pub rdzv_endpoint: Option<String>,
+    /// The job's name, the same on every host
+    #[arg(long, value_name = "ID", help_heading = "Rendezvous")]
+    pub rdzv_id: Option<String>,
+    /// Timeouts and etcd options, such as join_timeout=60,last_call_timeout=5
+    #[arg(long, value_name = "KEY=VALUE,...", help_heading = "Rendezvous")]
+    pub rdzv_conf: Option<String>,
+    /// Run on this host alone, on a free loopback port
+    #[arg(long, help_heading = "Rendezvous")]
+    pub standalone: bool,
+    /// This host's place among the hosts, from 0
+    #[arg(long, value_name = "N", help_heading = "Rendezvous")]
+    pub node_rank: Option<u32>,
+    /// The host of node rank 0, for static rendezvous [default: 127.0.0.1]
+    #[arg(long, value_name = "HOST", help_heading = "Rendezvous")]
+    pub master_addr: Option<String>,
+    /// Its port [default: 29500, or a free one on a single host]
+    #[arg(long, value_name = "PORT", help_heading = "Rendezvous")]
+    pub master_port: Option<u16>,
+    /// Where other hosts reach this one [default: its address on the way to the endpoint]
+    #[arg(long, value_name = "HOST", help_heading = "Rendezvous")]
+    pub local_addr: Option<String>,
+    /// A file with the job's token, which a host needs in order to join; or set TPU_DIST_TOKEN
+    #[arg(long, value_name = "FILE", help_heading = "Rendezvous")]
+    pub token_file: Option<PathBuf>,
+
+    /// Restarts after a failed worker or a lost host, counted once for the whole job
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Lifetime")]
+    pub max_restarts: u32,
+    /// The grace between asking workers to stop and killing them [default: 30]
+    #[arg(long, value_name = "SECONDS", help_heading = "Lifetime")]
+    pub shutdown_timeout: Option<String>,
+    /// Signals that stop the job. SIGUSR1 and SIGUSR2 are always relayed and never stop it
+    #[arg(
+        long,
+        value_name = "LIST",
+        default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        help_heading = "Lifetime"
+    )]
+    pub signals_to_handle: String,
+    /// The longest that a worker's exit may go unnoticed; tpurun notices at once
+    #[arg(long, value_name = "SECONDS", help_heading = "Lifetime")]
+    pub monitor_interval: Option<String>,
+
+    /// Run SCRIPT as a module, like python -m
+    #[arg(short, long, help_heading = "Program")]
+    pub module: bool,
+    /// Run SCRIPT itself, with no interpreter
+    #[arg(long, help_heading = "Program")]
+    pub no_python: bool,
+    /// Run SCRIPT through runpy.run_path
+    #[arg(long, help_heading = "Program")]
+    pub run_path: bool,
+    /// Matters only with --run-path, where it must be spawn
+    #[arg(long, value_parser = ["spawn", "fork", "forkserver"], default_value = "spawn", help_heading = "Program")]
+    pub start_method: String,
+    /// The role of this host's workers
+    #[arg(long, default_value = "default", help_heading = "Program")]
+    pub role: String,
+    /// Give every worker LOCAL_RANK=0 and only its own device
+    #[arg(long, help_heading = "Program")]
+    pub virtual_local_rank: bool,
+    /// Bind each worker to CPUs near its device
+    #[arg(long, value_name = "MODE", help_heading = "Program")]
+    pub numa_binding: Option<BindingMode>,
+
+    /// Keep logs and error files under this folder
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    pub log_dir: Option<OsString>,
+    /// Send streams to files: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3
+    #[arg(short, long, value_name = "STREAMS", default_value = "0", help_heading = "Output")]
+    pub redirects: String,
+    /// Send streams to files and to the console
+    #[arg(short, long, value_name = "STREAMS", default_value = "0", help_heading = "Output")]
+    pub tee: String,
+    /// Show only these local ranks on the console
+    #[arg(long, value_name = "LIST", help_heading = "Output")]
+    pub local_ranks_filter: Option<String>,
+    /// The label on each line, from ${rank}, ${local_rank}, ${role_name} and ${hostname}
+    #[arg(long, value_name = "TEMPLATE", help_heading = "Output")]
+    pub log_line_prefix_template: Option<String>,
+    /// Copy stdout lines that contain any of these to filtered_stdout.log
+    #[arg(long, value_name = "LIST", help_heading = "Output")]
+    pub duplicate_stdout_filters: Option<String>,
+    /// Copy stderr lines that contain any of these to filtered_stderr.log
+    #[arg(long, value_name = "LIST", help_heading = "Output")]
+    pub duplicate_stderr_filters: Option<String>,
+    #[arg(long, hide = true)]
+    pub logs_specs: Option<String>,
+    #[arg(long, hide = true)]
+    pub event_log_handler: Option<String>,
+
+    /// Print the plan and start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print a completion script for a shell
+    #[arg(long, value_name = "SHELL")]
+    pub print_completion: Option<clap_complete::Shell>,
+
+    /// The script and its arguments.
+    #[arg(skip)]
+    pub program: Vec<OsString>,
+}
+
+/// Which CPUs a worker gets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum BindingMode {
+    /// The NUMA node of its device
+    Node,
+    /// The socket of its device
+    Socket,
+    /// An equal share of that node's cores
+    Exclusive,
+    /// One group of that node's cores that share an L3 cache
+    CoreComplex,
+}
+
+impl Flags {
+    /// Reads the arguments after the program's name. Exits for `--help` and for what clap refuses.
+    pub fn read(arguments: Vec<OsString>) -> Result<Self> {
+        let command = Self::command().mut_args(|flag| {
+            let variable =
+                format!("PET_{}", flag.get_long().unwrap_or_default().replace('-', "_").to_uppercase());
+            // Schedulers often export these empty.
+            if std::env::var_os(&variable).is_none_or(|value| value.is_empty()) {
+                return flag;
+            }
+            let switch = !flag.get_action().takes_values();
+            let flag = flag.env(variable);
+            if switch { flag.value_parser(BoolishValueParser::new()) } else { flag }
+        });
+        let (ours, program) = split(&command, arguments)?;
+        let mut flags = Self::from_arg_matches(&command.get_matches_from(ours))?;
+        flags.program = program;
+        for text in [
+            &mut flags.rdzv_endpoint,
+            &mut flags.local_addr,
+            &mut flags.local_ranks_filter,
+            &mut flags.log_line_prefix_template,
+        ] {
+            text.take_if(|text| text.is_empty());
+        }
+        Ok(flags)
+    }
+}
+
+/// Separates our flags from the script and its arguments, and gives each flag its full dashed name.
+fn split(command: &clap::Command, arguments: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)> {
+    let mut ours = vec![OsString::from("tpurun")];
+    let mut rest = arguments.into_iter().peekable();
+    while let Some(word) = rest.next_if(|word| word.len() > 1 && word.as_encoded_bytes()[0] == b'-') {
+        let text = word.to_str().unwrap_or_default();
+        if text == "--" {
+            break;
+        }
+        let (flag, attached) = match text.strip_prefix("--") {
+            Some(long) => {
+                let (name, value) =
+                    long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)));
+                (long_flag(command, &name.replace('_', "-"))?, value)
+            }
+            None => {
+                let named =
+                    |flag: &&clap::Arg| flag.get_short().is_some_and(|short| text == format!("-{short}"));
+                (command.get_arguments().find(named), None)
+            }
+        };
+        let Some(flag) = flag else {
+            ours.push(word);
+            continue;
+        };
+        let mut spelled = OsString::from(format!("--{}", flag.get_long().unwrap_or_default()));
+        let is_value =
+            |next: &OsString| flag.get_action().takes_values() && !next.as_encoded_bytes().starts_with(b"--");
+        if let Some(value) = attached.map(OsString::from).or_else(|| rest.next_if(is_value)) {
+            spelled.extend([OsString::from("="), value]);
+        }
+        ours.push(spelled);
+    }
+    let mut program: Vec<_> = rest.collect();
+    // argparse swallows a "--" that comes straight after the script.
+    if program.get(1).is_some_and(|word| word == "--") {
+        program.remove(1);
+    }
+    Ok((ours, program))
+}
+
+/// The flag with this name, or the only one that starts with it.
+fn long_flag<'a>(command: &'a clap::Command, name: &str) -> Result<Option<&'a clap::Arg>> {
+    let flags = || command.get_arguments().filter_map(|flag| Some((flag.get_long()?, flag)));
+    if let Some((_, flag)) = flags().find(|(long, _)| *long == name) {
+        return Ok(Some(flag));
+    }
+    let candidates: Vec<_> = flags().filter(|(long, _)| long.starts_with(name)).collect();
+    if candidates.len() > 1 {
+        bail!(
+            "--{name} could be any of {}",
+            crate::text::list(candidates.iter().map(|(long, _)| format!("--{long}")))
+        );
+    }
+    Ok(candidates.first().map(|(_, flag)| *flag))
+}

@@ -1,0 +1,5 @@
+//! The `tpurun` command.
+
+fn main() {
+    tpu_dist_launcher::tpurun()
+}

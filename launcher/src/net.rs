@@ -1,0 +1,16 @@
+//! The rendezvous's two drivers, and the sockets under them.
+//!
+//! A driver only settles which host coordinates. Built in, that is the host of the endpoint; with etcd,
+//! the holder of a lease. Members then talk to it directly, through its [`door`].
+
+mod built_in;
+mod channel;
+mod desk;
+mod door;
+mod endpoint;
+mod etcd;
+mod link;
+
+pub use endpoint::Endpoint;
+pub use etcd::EtcdAccess;
+pub use link::{Link, LinkEvent, Network};

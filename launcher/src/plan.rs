@@ -1,0 +1,170 @@
+//! Flags and discovery, checked and turned into one description of what this host will do.
+
+mod binding;
+mod conf;
+mod describe;
+mod devices;
+mod logs;
+mod meeting;
+mod program;
+mod secrets;
+mod worker_env;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::Signal;
+
+use crate::discovery::{Env, discover};
+use crate::flags::Flags;
+use crate::rendezvous::{Hello, Rules};
+
+pub use conf::{Conf, EtcdConf};
+pub use devices::Devices;
+pub use logs::{Logs, Stream};
+pub use meeting::{Backend, Meeting};
+pub use program::Program;
+pub use secrets::{JobKey, random};
+pub use worker_env::AttemptPaths;
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+const VERSION: &str = concat!("tpurun ", env!("CARGO_PKG_VERSION"));
+
+pub struct Plan {
+    pub env: Env,
+    pub hostname: String,
+    pub program: Program,
+    pub devices: Devices,
+    pub meeting: Meeting,
+    pub logs: Logs,
+    pub role: String,
+    pub max_restarts: u32,
+    pub grace: Duration,
+    pub stop_signals: Vec<Signal>,
+    /// The CPUs of each local rank, or nothing if workers are not bound.
+    pub cpus: Vec<Vec<u32>>,
+    /// What the user should hear once, before anything starts.
+    pub notes: Vec<String>,
+    signal_list: String,
+    virtual_local_rank: bool,
+}
+
+impl Plan {
+    pub fn new(flags: &Flags, env: Env) -> Result<Self> {
+        let mut notes = Vec::new();
+        refuse_unsupported(flags, &env, &mut notes)?;
+        let hostname = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let found = discover(&env, !flags.no_tpu && flags.virtual_slice.is_none(), &mut notes)?;
+        let size = meeting::size(flags, &found, &mut notes)?;
+        let mut devices = Devices::new(flags, &env, &found, size, &mut notes)?;
+        let meeting = Meeting::new(flags, &env, &found, size, &devices, &mut notes)?;
+        let logs = Logs::new(flags, &env)?;
+        let program = Program::new(flags, &env)?;
+        devices.check_ready(&env, &program, flags.dry_run, &mut notes)?;
+        let grace = match (&flags.shutdown_timeout, env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")) {
+            (Some(text), _) => conf::seconds(text).context("--shutdown-timeout")?,
+            (None, Some(text)) => conf::seconds(text).context("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?,
+            (None, None) => DEFAULT_GRACE,
+        };
+        let cpus = flags.numa_binding.map(|mode| binding::choose(mode, &devices.numa_nodes(), &mut notes));
+        Ok(Self {
+            stop_signals: stop_signals(&flags.signals_to_handle)?,
+            cpus: cpus.unwrap_or_default(),
+            role: flags.role.clone(),
+            max_restarts: flags.max_restarts,
+            signal_list: flags.signals_to_handle.clone(),
+            virtual_local_rank: flags.virtual_local_rank,
+            env,
+            hostname,
+            program,
+            devices,
+            meeting,
+            logs,
+            grace,
+            notes,
+        })
+    }
+
+    /// How this host introduces itself.
+    pub fn hello(&self) -> Result<Hello> {
+        let size = self.meeting.size;
+        let terms = [
+            ("version", VERSION.to_owned()),
+            ("size (--nnodes)", size.to_string()),
+            ("topology", self.devices.summary()),
+            ("restart limit (--max-restarts)", self.max_restarts.to_string()),
+        ];
+        Ok(Hello {
+            id: u64::from_le_bytes(random()?),
+            name: self.hostname.clone(),
+            terms: terms.map(|(name, value)| (name.to_owned(), value)).into(),
+            seat: self.meeting.seat.clone(),
+            workers: self.devices.workers,
+            role: self.role.clone(),
+            patience: self.meeting.conf.patience(),
+            grace: self.grace,
+            master_name: self.meeting.master_name.clone(),
+            platform_name: self.meeting.platform_name.clone(),
+        })
+    }
+
+    /// The rules that this host applies if it comes to coordinate.
+    pub fn rules(&self) -> Rules {
+        let Meeting { size, conf, names, backend, .. } = &self.meeting;
+        Rules {
+            min_hosts: size.min,
+            max_hosts: size.max,
+            slice_hosts: self.devices.slice_hosts(),
+            max_restarts: self.max_restarts,
+            join_timeout: conf.join_timeout,
+            last_call: conf.last_call,
+            movable: matches!(backend, Backend::Etcd(_)),
+            names: names.clone(),
+        }
+    }
+}
+
+fn refuse_unsupported(flags: &Flags, env: &Env, notes: &mut Vec<String>) -> Result<()> {
+    if let Some(name) = flags.logs_specs.as_ref().filter(|name| *name != "default") {
+        bail!(
+            "--logs-specs {name} is not supported, as tpurun loads no Python plug-ins: use --log-dir, --redirects and --tee"
+        );
+    }
+    if let Some(name) = flags.event_log_handler.as_ref().filter(|name| *name != "null") {
+        bail!(
+            "--event-log-handler {name} is not supported, as tpurun loads no Python plug-ins: set TPU_DIST_LOG=debug to see its events"
+        );
+    }
+    let method = &flags.start_method;
+    ensure!(
+        !flags.run_path || method == "spawn",
+        "--start-method {method} is not supported, as tpurun has no interpreter to fork: use spawn"
+    );
+    flags.monitor_interval.as_deref().map(conf::seconds).transpose().context("--monitor-interval")?;
+    for name in ["TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT"] {
+        if env.get(name).is_some_and(|value| value != "0") {
+            notes.push(format!("{name} has no effect: tpurun does not provide that service"));
+        }
+    }
+    Ok(())
+}
+
+fn stop_signals(list: &str) -> Result<Vec<Signal>> {
+    use Signal::*;
+    let mut signals = Vec::new();
+    for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        let upper = name.to_uppercase();
+        match format!("SIG{}", upper.trim_start_matches("SIG")).parse() {
+            Ok(SIGUSR1 | SIGUSR2) => {}
+            Ok(SIGKILL | SIGSTOP | SIGCHLD | SIGSEGV | SIGILL | SIGFPE | SIGBUS | SIGPIPE) => {
+                bail!("--signals-to-handle: {name} cannot be handled")
+            }
+            // Under nohup, a closed terminal must not end the job.
+            Ok(SIGHUP) if crate::process::guardian::is_ignored(SIGHUP) => {}
+            Ok(signal) if !signals.contains(&signal) => signals.push(signal),
+            Ok(_) => {}
+            Err(_) => bail!("--signals-to-handle: {name} is not a signal's name, such as SIGTERM"),
+        }
+    }
+    Ok(signals)
+}

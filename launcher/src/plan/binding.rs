@@ -1,0 +1,121 @@
+//! `--numa-binding`: the CPUs near each worker's device. Linux then places a worker's memory beside them.
+
+use std::collections::BTreeMap;
+
+use crate::flags::BindingMode;
+
+/// One physical core that this process may use.
+#[derive(Debug, Clone)]
+struct Core {
+    cpus: Vec<u32>,
+    /// More than one where nodes of memory alone, such as HBM, are as near.
+    nodes: Vec<u32>,
+    socket: Option<u32>,
+    l3: Option<u32>,
+}
+
+/// The CPUs of each worker, given the NUMA node of its device. Empty, with a note, if there is no binding.
+pub fn choose(mode: BindingMode, device_nodes: &[Option<u32>], notes: &mut Vec<String>) -> Vec<Vec<u32>> {
+    match read_cores() {
+        Ok(cores) => assign(mode, &cores, device_nodes),
+        Err(reason) => {
+            notes.push(format!("--numa-binding is unavailable, so workers are not bound: {reason}"));
+            Vec::new()
+        }
+    }
+}
+
+#[cfg(not(feature = "hwloc"))]
+fn read_cores() -> Result<Vec<Core>, &'static str> {
+    Err("this tpurun was built without libhwloc (cargo feature hwloc)")
+}
+
+#[cfg(feature = "hwloc")]
+fn read_cores() -> Result<Vec<Core>, &'static str> {
+    use hwloc2::{ObjectType, Topology, TopologyObject};
+    use nix::sched::sched_getaffinity;
+
+    let machine = Topology::new().ok_or("hwloc cannot read this machine")?;
+    // A made-up topology has CPUs that this process could never be allowed.
+    let made_up = ["HWLOC_SYNTHETIC", "HWLOC_XMLFILE"].iter().any(|name| std::env::var_os(name).is_some());
+    let allowed = sched_getaffinity(nix::unistd::Pid::this()).ok().filter(|_| !made_up);
+    let mut cores = BTreeMap::new();
+    for thread in machine.objects_with_type(&ObjectType::PU).map_err(|_| "hwloc sees no CPUs")? {
+        if allowed.is_some_and(|allowed| allowed.is_set(thread.os_index() as usize) == Ok(false)) {
+            continue;
+        }
+        let above = |kind: ObjectType| {
+            let mut ancestors = std::iter::successors(thread.parent(), |object| object.parent());
+            ancestors.find(|object| object.object_type() == kind).map(TopologyObject::logical_index)
+        };
+        let core =
+            cores.entry(above(ObjectType::Core).unwrap_or(thread.logical_index())).or_insert_with(|| Core {
+                cpus: Vec::new(),
+                nodes: thread.nodeset().into_iter().flatten().collect(),
+                socket: above(ObjectType::Package),
+                l3: above(ObjectType::L3Cache),
+            });
+        core.cpus.push(thread.os_index());
+    }
+    let cores: Vec<_> = cores.into_values().filter(|core: &Core| !core.nodes.is_empty()).collect();
+    if cores.is_empty() { Err("hwloc sees no CPUs") } else { Ok(cores) }
+}
+
+fn assign(mode: BindingMode, cores: &[Core], device_nodes: &[Option<u32>]) -> Vec<Vec<u32>> {
+    let mut usable: Vec<_> = cores.iter().map(|core| core.nodes[0]).collect();
+    usable.sort_unstable();
+    usable.dedup();
+    // Workers with no device, or none near a usable CPU, are spread over the nodes in rank order.
+    let node_of = |(rank, node): (usize, &Option<u32>)| {
+        let near = node.filter(|node| cores.iter().any(|core| core.nodes.contains(node)));
+        near.unwrap_or(usable[rank * usable.len() / device_nodes.len()])
+    };
+    let nodes: Vec<_> = device_nodes.iter().enumerate().map(node_of).collect();
+
+    let cpus_of = |(rank, node): (usize, &u32)| {
+        let near: Vec<_> = cores.iter().filter(|core| core.nodes.contains(node)).collect();
+        let sharing = |nodes: &[u32]| nodes.iter().filter(|other| *other == node).count();
+        let (place, workers) = (sharing(&nodes[..rank]), sharing(&nodes));
+        let chosen = match mode {
+            BindingMode::Node => near,
+            BindingMode::Socket => {
+                cores.iter().filter(|core| near.iter().any(|n| n.socket == core.socket)).collect()
+            }
+            BindingMode::Exclusive => {
+                // With more workers than cores, neighbours share one.
+                let first = place * near.len() / workers;
+                near[first..((place + 1) * near.len() / workers).max(first + 1)].to_vec()
+            }
+            BindingMode::CoreComplex => {
+                let mut complexes = BTreeMap::<_, Vec<_>>::new();
+                near.into_iter().for_each(|core| complexes.entry(core.l3).or_default().push(core));
+                let pick = place % complexes.len();
+                complexes.into_values().nth(pick).unwrap_or_default()
+            }
+        };
+        let mut cpus: Vec<_> = chosen.iter().flat_map(|core| core.cpus.iter().copied()).collect();
+        cpus.sort_unstable();
+        cpus
+    };
+    nodes.iter().enumerate().map(cpus_of).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_mode_picks_cpus_near_the_device() {
+        // Two sockets of two nodes; a node has two cores with an L3 each.
+        let core =
+            |n: u32| Core { cpus: vec![n, n + 8], nodes: vec![n / 2], socket: Some(n / 4), l3: Some(n) };
+        let cores: Vec<_> = (0..8).map(core).collect();
+        let cpus = |mode, nodes: &[Option<u32>]| assign(mode, &cores, nodes);
+        assert_eq!(cpus(BindingMode::Node, &[Some(3), Some(0)]), [[6, 7, 14, 15], [0, 1, 8, 9]]);
+        assert_eq!(cpus(BindingMode::Socket, &[Some(3)]), [[4, 5, 6, 7, 12, 13, 14, 15]]);
+        assert_eq!(cpus(BindingMode::Exclusive, &[Some(1); 2]), [[2, 10], [3, 11]]);
+        assert_eq!(cpus(BindingMode::Exclusive, &[Some(1); 3]), [[2, 10], [2, 10], [3, 11]]);
+        assert_eq!(cpus(BindingMode::CoreComplex, &[Some(1); 3]), [[2, 10], [3, 11], [2, 10]]);
+        assert_eq!(cpus(BindingMode::Node, &[None, Some(99)]), [[0, 1, 8, 9], [4, 5, 12, 13]]);
+    }
+}

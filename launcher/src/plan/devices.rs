@@ -1,0 +1,276 @@
+//! How many workers this host runs, and on which TPU devices.
+
+use anyhow::{Context, Result, bail, ensure};
+use tpu_dist_topology::{Generation, Slice, Topology};
+
+use super::Program;
+use super::meeting::Size;
+use crate::VirtualSlice;
+use crate::discovery::{Chip, Discovered, Env, SliceFacts, holders};
+use crate::flags::Flags;
+use crate::text::{count, list};
+
+/// Far more than a host has devices or cores, and few enough that a typing error starts nothing.
+const MAX_WORKERS: u32 = 1024;
+
+pub struct Devices {
+    pub workers: u32,
+    /// The shape of each of the job's slices, if it runs on TPUs.
+    pub slice: Option<Slice>,
+    pub is_virtual: bool,
+    /// The virtual slice's plugins, once `check_ready` has found them.
+    pub plugins: Option<VirtualSlice>,
+    /// The devices that the user chose with `TPU_VISIBLE_DEVICES`, by local rank.
+    pub visible: Vec<u32>,
+    /// The device of each local rank, on real hardware.
+    chips: Vec<Chip>,
+}
+
+impl Devices {
+    pub fn new(
+        flags: &Flags,
+        env: &Env,
+        found: &Discovered,
+        size: Size,
+        notes: &mut Vec<String>,
+    ) -> Result<Self> {
+        let mut devices = Self {
+            workers: 1,
+            slice: None,
+            is_virtual: false,
+            plugins: None,
+            visible: Vec::new(),
+            chips: Vec::new(),
+        };
+        if let Some(name) = &flags.virtual_slice {
+            ensure!(!flags.no_tpu, "--virtual and --no-tpu cannot be used together");
+            let topology = Topology::new(name.parse()?, flags.slices.unwrap_or(1)).context("--slices")?;
+            devices.fit_virtual(topology, requested(flags, env, true)?, size)?;
+        } else {
+            ensure!(
+                flags.slices.is_none(),
+                "--slices needs --virtual; real slices are counted from --nnodes"
+            );
+            let declared = if flags.no_tpu { None } else { declared_slice(found)? };
+            let asked = requested(flags, env, declared.is_some() || !found.chips.is_empty())?;
+            devices.workers = asked.unwrap_or(1);
+            if !found.chips.is_empty() {
+                devices.choose_chips(env, &found.chips, asked)?;
+                devices.fit_real(declared, env, size)?;
+            } else if let Some(slice) = declared {
+                let per_host = slice.device_count() / (found.slice.hosts.len() as u32).max(1);
+                if asked.is_none_or(|asked| asked == per_host) && per_host > 0 {
+                    notes.push(format!(
+                        "the environment describes a {slice} slice, but no TPU is visible on this host"
+                    ));
+                    devices.workers = per_host;
+                    devices.fit_real(declared, env, size)?;
+                }
+            }
+        }
+        let workers = devices.workers;
+        ensure!(
+            workers <= MAX_WORKERS,
+            "{workers} workers are too many for one host, which runs at most {MAX_WORKERS}"
+        );
+        let several_slices = devices.slice.is_some() && size.max > devices.slice_hosts();
+        ensure!(
+            !flags.virtual_local_rank || !(devices.is_virtual || several_slices),
+            "--virtual-local-rank cannot be used with --virtual or with several slices, which need the true LOCAL_RANK"
+        );
+        Ok(devices)
+    }
+
+    fn fit_virtual(&mut self, topology: Topology, asked: Option<u32>, size: Size) -> Result<()> {
+        let (slice, world) = (topology.slice(), topology.device_count());
+        let job = match topology.slices() {
+            1 => format!("{slice} has {}", count(world, "device")),
+            slices => format!("{slices} slices of {slice} have {world} devices"),
+        };
+        let workers = asked.unwrap_or(world / size.max);
+        let ranks = u64::from(workers) * u64::from(size.max);
+        ensure!(
+            asked.is_none() || ranks == u64::from(world),
+            "{job}, but --nproc-per-node {workers} on {} gives {}. A job has one rank per device: \
+             leave out --nproc-per-node, or change --virtual or --slices",
+            count(size.max, "host"),
+            count(ranks, "rank"),
+        );
+        let per_slice = slice.device_count();
+        ensure!(
+            ranks == u64::from(world)
+                && (per_slice.is_multiple_of(workers) || workers.is_multiple_of(per_slice)),
+            "{job}, which {} hosts cannot share so that each has whole slices or an equal part of one: \
+             change --nnodes or --slices",
+            size.max
+        );
+        (self.workers, self.slice, self.is_virtual) = (workers, Some(slice), true);
+        Ok(())
+    }
+
+    fn choose_chips(&mut self, env: &Env, chips: &[Chip], asked: Option<u32>) -> Result<()> {
+        let name = if env.get("TPU_VISIBLE_DEVICES").is_some() {
+            "TPU_VISIBLE_DEVICES"
+        } else {
+            "TPU_VISIBLE_CHIPS"
+        };
+        for item in env.list(name) {
+            let index = item.parse::<u32>().ok().filter(|&index| (index as usize) < chips.len());
+            let index = index.with_context(|| {
+                format!("{name} names {item}, but this host has TPU devices 0 to {}", chips.len() - 1)
+            })?;
+            ensure!(!self.visible.contains(&index), "{name} names {index} twice");
+            self.visible.push(index);
+        }
+        self.chips = match self.visible.is_empty() {
+            true => chips.to_vec(),
+            false => self.visible.iter().map(|&index| chips[index as usize].clone()).collect(),
+        };
+        let usable = self.chips.len() as u32;
+        self.workers = asked.unwrap_or(usable);
+        ensure!(
+            self.workers <= usable,
+            "--nproc-per-node {} is more than this host's {}: leave it out, or add --no-tpu for a job on CPUs",
+            self.workers,
+            count(usable, "TPU device")
+        );
+        self.chips.truncate(self.workers as usize);
+        Ok(())
+    }
+
+    fn fit_real(&mut self, declared: Option<Slice>, env: &Env, size: Size) -> Result<()> {
+        let workers = self.workers;
+        let chosen = env.get("TORCH_TPU_TOPOLOGY").is_some();
+        let slice = match (declared, self.chips.first()) {
+            (Some(slice), _) if size.max > 1 || chosen || slice.device_count() == workers => slice,
+            (Some(slice), _) => part_of_host(slice.generation(), workers)?,
+            (None, Some(chip)) if size.max == 1 => part_of_host(chip.generation, workers)?,
+            _ => bail!(
+                "the shape of this host's TPU slice is unknown: set TPU_TOPOLOGY (such as 4x4), or add --no-tpu"
+            ),
+        };
+        let devices = slice.device_count();
+        ensure!(
+            devices.is_multiple_of(workers) && size.max.is_multiple_of(devices / workers),
+            "a {slice} slice has {devices} devices, which {} with {} each do not fill: change --nnodes or --nproc-per-node",
+            count(size.max, "host"),
+            count(workers, "worker"),
+        );
+        ensure!(
+            size.max == 1 || workers >= slice.devices_per_host().min(4),
+            "each host of a {slice} slice has {} devices, not {workers}: leave out --nproc-per-node",
+            slice.devices_per_host()
+        );
+        self.slice = Some(slice);
+        Ok(())
+    }
+
+    /// Checks what a worker would stumble over. A dry run only mentions it.
+    pub fn check_ready(
+        &mut self,
+        env: &Env,
+        program: &Program,
+        dry_run: bool,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
+        if self.is_virtual {
+            self.plugins = Some(program.find_virtual_slice()?);
+        }
+        let held = if self.chips.is_empty() { Vec::new() } else { holders(&env.sysroot(), &self.chips) };
+        if !held.is_empty() {
+            let message = format!("the TPU is in use: {}. Wait for that to end, or stop it", list(held));
+            ensure!(dry_run, message);
+            notes.push(message);
+        }
+        Ok(())
+    }
+
+    /// The hosts that join or leave together.
+    pub fn slice_hosts(&self) -> u32 {
+        self.slice.map_or(1, |slice| (slice.device_count() / self.workers).max(1))
+    }
+
+    /// The NUMA node of each local rank's device, where it is known.
+    pub fn numa_nodes(&self) -> Vec<Option<u32>> {
+        (0..self.workers as usize).map(|rank| self.chips.get(rank).and_then(|chip| chip.numa_node)).collect()
+    }
+
+    /// What all hosts of a job must have in common.
+    pub fn summary(&self) -> String {
+        let kind = if self.is_virtual { "virtual " } else { "" };
+        let on_tpus = |slice| format!("{kind}{slice} with {} per host", count(self.workers, "device"));
+        self.slice.map_or("no TPU".to_owned(), on_tpus)
+    }
+}
+
+/// The number that `--nproc-per-node` asks for. `None` is one per TPU device, or else one.
+fn requested(flags: &Flags, env: &Env, on_tpus: bool) -> Result<Option<u32>> {
+    let cpus = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
+    let Some(text) = &flags.nproc_per_node else { return Ok(None) };
+    Ok(Some(match text.trim() {
+        "auto" | "tpu" if on_tpus => return Ok(None),
+        "tpu" => bail!("--nproc-per-node tpu: this host has no TPU. Try --virtual v5e:2x2"),
+        "auto" => gpus(env).unwrap_or_else(cpus),
+        "cpu" => cpus(),
+        "gpu" => gpus(env)
+            .context("--nproc-per-node gpu: this host has no NVIDIA GPU; for others, give a number")?,
+        number => number.parse().ok().filter(|&number| number > 0).with_context(|| {
+            format!("--nproc-per-node {text} is not supported: give a number from 1, auto, cpu, gpu or tpu")
+        })?,
+    }))
+}
+
+fn gpus(env: &Env) -> Option<u32> {
+    let nodes = std::fs::read_dir(env.sysroot().join("dev")).ok()?.flatten();
+    let present = nodes
+        .filter_map(|node| node.file_name().to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok())
+        .count();
+    let visible = env.list("CUDA_VISIBLE_DEVICES").into_iter().take_while(|id| !id.starts_with('-')).count();
+    let usable = if env.get("CUDA_VISIBLE_DEVICES").is_some() { visible.min(present) } else { present };
+    (usable > 0).then_some(usable as u32)
+}
+
+/// The whole slice, as the platform or the user describes it.
+fn declared_slice(found: &Discovered) -> Result<Option<Slice>> {
+    let SliceFacts { accelerator_type, shape, hosts, .. } = &found.slice;
+    if found.chips.is_empty() && hosts.is_empty() {
+        return Ok(None);
+    }
+    let named = accelerator_type.as_deref().and_then(|name| name.parse::<Slice>().ok());
+    // GKE's node labels, such as tpu-v5-lite-podslice, name only the generation.
+    let labelled = || {
+        let label = accelerator_type.as_deref()?;
+        label
+            .trim_end_matches("-podslice")
+            .trim_end_matches("-slice")
+            .trim_end_matches("-device")
+            .replace('-', "")
+            .parse()
+            .ok()
+    };
+    let generation =
+        found.chips.first().map(|chip| chip.generation).or(named.map(|slice| slice.generation()));
+    match (generation.or_else(labelled), shape) {
+        (Some(generation), Some(shape)) => {
+            Slice::with_shape(generation, shape).map(Some).context("TORCH_TPU_TOPOLOGY or TPU_TOPOLOGY")
+        }
+        _ => Ok(named),
+    }
+}
+
+/// The slice that so many devices of one host make. These are the shapes that torch-tpu accepts.
+fn part_of_host(generation: Generation, devices: u32) -> Result<Slice> {
+    let shapes: &[[u32; 3]] = match generation {
+        Generation::V5e | Generation::V6e => &[[1, 1, 1], [2, 2, 1], [2, 4, 1]],
+        Generation::Tpu7x => &[[1, 1, 1], [1, 2, 1], [2, 2, 1]],
+        _ => &[[1, 1, 1], [1, 2, 1], [2, 2, 1], [2, 2, 2]],
+    };
+    let slices = || shapes.iter().filter_map(|&dims| Slice::new(generation, dims, false).ok());
+    slices().find(|slice| slice.device_count() == devices).with_context(|| {
+        format!(
+            "no {generation} slice has {}: set --nproc-per-node to one of {}, or add --no-tpu for a job on CPUs",
+            count(devices, "device"),
+            list(slices().map(|slice| slice.device_count()))
+        )
+    })
+}

@@ -1,0 +1,135 @@
+//! The command that each worker runs.
+
+use std::ffi::{CStr, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::libc;
+use nix::unistd::{AccessFlags, access};
+
+use crate::VirtualSlice;
+use crate::discovery::Env;
+use crate::flags::Flags;
+use crate::process::helper;
+
+const RUN_PATH: &str = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
+
+/// Prints where the virtual slice's three parts are, one a line, and imports none of them.
+const FIND_VIRTUAL_SLICE: &str = "
+import importlib.util, os, sys
+if sys.path[0] == '':
+    del sys.path[0]
+for package, file in [('torch_tpu', ''), ('tpu_dist', 'libtpu_dist_virtual_slice.so'),
+                      ('xla_plugins', 'xla_cpu_pjrt/xla_cpu_pjrt.so')]:
+    spec = importlib.util.find_spec(package)
+    paths = [os.path.join(folder, file) for folder in (spec and spec.submodule_search_locations or [])]
+    print('found', next((os.path.abspath(path) for path in paths if os.path.exists(path)), ''))
+";
+const FIND_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Program {
+    executable: PathBuf,
+    arguments: Vec<OsString>,
+    /// The interpreter, which `--no-python` can do without.
+    pub python: Option<PathBuf>,
+}
+
+impl Program {
+    pub fn new(flags: &Flags, env: &Env) -> Result<Self> {
+        let Some((script, arguments)) = flags.program.split_first() else {
+            bail!("no script to run: tpurun [OPTIONS] SCRIPT [ARGUMENTS]...; see tpurun --help");
+        };
+        let python = interpreter(env);
+        let shown = script.display();
+        if flags.no_python && !flags.run_path {
+            ensure!(!flags.module, "--no-python and --module cannot be used together");
+            let executable = find_executable(script, env);
+            ensure!(executable.is_some(), "cannot run {shown}: there is no such executable file");
+            return Ok(Self {
+                executable: script.into(),
+                arguments: arguments.to_vec(),
+                python: python.ok(),
+            });
+        }
+        let mode: &[&str] = match (flags.run_path, flags.module) {
+            (true, _) => &["-u", "-c", RUN_PATH],
+            (false, true) => &["-u", "-m"],
+            (false, false) => &["-u"],
+        };
+        let is_file = flags.run_path || !flags.module;
+        if is_file && !script.as_bytes().contains(&b'$') {
+            let here = std::env::current_dir().unwrap_or_default();
+            std::fs::metadata(script)
+                .with_context(|| format!("cannot find the script {shown} from {}", here.display()))?;
+        }
+        let python = python?;
+        let arguments = mode.iter().map(OsString::from).chain(flags.program.iter().cloned()).collect();
+        Ok(Self { executable: python.clone(), arguments, python: Some(python) })
+    }
+
+    /// The command of one worker. As under torchrun, `${local_rank}` in an argument is filled in.
+    pub fn command(&self, local_rank: u32) -> Command {
+        let values = [("local_rank", &*local_rank.to_string())];
+        let mut command = Command::new(&self.executable);
+        command.args(self.arguments.iter().map(|argument| match argument.to_str() {
+            Some(text) => crate::text::substitute(text, &values).into(),
+            None => argument.clone(),
+        }));
+        command
+    }
+
+    pub fn find_virtual_slice(&self) -> Result<VirtualSlice> {
+        let python = self.python.as_ref().context("--virtual needs Python: set PYTHON_EXEC")?;
+        let output = helper::output(Command::new(python).args(["-c", FIND_VIRTUAL_SLICE]), FIND_TIMEOUT)
+            .with_context(|| format!("cannot ask {} for the virtual slice", python.display()))?;
+        let paths: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("found ")).collect();
+        let missing = match paths[..] {
+            ["", _, _] => "torch-tpu",
+            [_, "", _] => "tpu-dist's virtual slice",
+            [_, _, ""] => "xla-cpu-pjrt",
+            [_, plugin, engine] => return Ok(VirtualSlice { plugin: plugin.into(), engine: engine.into() }),
+            _ => bail!("{} does not behave like Python: check PYTHON_EXEC", python.display()),
+        };
+        bail!(
+            "--virtual needs {missing}, which {} does not have: pip install \"tpu-dist[tpu]\"",
+            python.display()
+        )
+    }
+}
+
+fn interpreter(env: &Env) -> Result<PathBuf> {
+    if let Some(chosen) = env.get("PYTHON_EXEC") {
+        let found = find_executable(chosen.as_ref(), env);
+        return found.with_context(|| format!("PYTHON_EXEC={chosen} is not an executable file"));
+    }
+    // The path as invoked comes first: a virtual environment may hold only a link to this binary.
+    let places = [invoked_path(), std::env::current_exe().ok()];
+    let mut beside = places.into_iter().flatten().map(|path| path.with_file_name("python"));
+    let found = beside.find(|path| is_executable(path)).or_else(|| find_executable("python3".as_ref(), env));
+    found.context("there is no python beside tpurun and no python3 on PATH: set PYTHON_EXEC")
+}
+
+fn invoked_path() -> Option<PathBuf> {
+    // SAFETY: getauxval has no preconditions, and AT_EXECFN is null or a C string that lives as long as
+    // the process.
+    let path = unsafe {
+        let pointer = libc::getauxval(libc::AT_EXECFN) as *const libc::c_char;
+        (!pointer.is_null()).then(|| CStr::from_ptr(pointer))?
+    };
+    std::path::absolute(OsStr::from_bytes(path.to_bytes())).ok()
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+fn find_executable(name: &OsStr, env: &Env) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Some(PathBuf::from(name)).filter(|path| is_executable(path));
+    }
+    let folders = std::env::split_paths(env.get("PATH").unwrap_or("/usr/bin:/bin"));
+    folders.map(|folder| folder.join(name)).find(|path| is_executable(path))
+}

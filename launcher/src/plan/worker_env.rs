@@ -1,0 +1,133 @@
+//! The variables of one worker.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tpu_dist_topology::{Slice, Topology};
+
+use super::Plan;
+use crate::rendezvous::Assignment;
+use crate::tpu_env::MEGASCALE_PORT;
+use crate::{DEFAULT_BASE_PORT, TpuJob, tpu_variables};
+
+/// Changes to the inherited environment. `None` removes a variable.
+pub type Changes = BTreeMap<&'static str, Option<OsString>>;
+
+/// The files of one attempt on this host.
+pub struct AttemptPaths {
+    /// Holds a folder for each local rank. There is none under `--log-dir /dev/null`.
+    pub logs: Option<PathBuf>,
+    /// Workers that use tpu_dist create it; tpurun never does.
+    pub flight: PathBuf,
+}
+
+impl AttemptPaths {
+    pub fn of_rank(&self, local_rank: u32, file: &str) -> Option<PathBuf> {
+        self.logs.as_ref().map(|logs| logs.join(local_rank.to_string()).join(file))
+    }
+}
+
+impl Plan {
+    pub fn worker_env(&self, at: &Assignment, paths: &AttemptPaths, local_rank: u32) -> Result<Changes> {
+        let rank = at.first_rank + local_rank;
+        let numbers = [
+            ("RANK", rank),
+            ("LOCAL_RANK", if self.virtual_local_rank { 0 } else { local_rank }),
+            ("GROUP_RANK", at.group_rank),
+            ("ROLE_RANK", at.first_role_rank + local_rank),
+            ("WORLD_SIZE", at.world_size),
+            ("LOCAL_WORLD_SIZE", self.devices.workers),
+            ("GROUP_WORLD_SIZE", at.hosts),
+            ("ROLE_WORLD_SIZE", at.role_world_size),
+            ("MASTER_PORT", at.master_port.into()),
+            ("TORCHELASTIC_RESTART_COUNT", at.restarts),
+            ("TORCHELASTIC_MAX_RESTARTS", self.max_restarts),
+        ];
+        let mut changes: Changes =
+            numbers.into_iter().map(|(name, n)| (name, Some(n.to_string().into()))).collect();
+        let mut set =
+            |name, value: &dyn AsRef<std::ffi::OsStr>| changes.insert(name, Some(value.as_ref().to_owned()));
+        set("ROLE_NAME", &self.role);
+        set("MASTER_ADDR", &at.master_addr);
+        set("TORCHELASTIC_RUN_ID", &self.meeting.run_id);
+        set("TORCHELASTIC_USE_AGENT_STORE", &"True");
+        set("TORCHELASTIC_SIGNALS_TO_HANDLE", &self.signal_list);
+        set("TORCHELASTIC_ERROR_FILE", &paths.of_rank(local_rank, "error.json").unwrap_or_default());
+        set("TPU_DIST_FLIGHT_DIR", &paths.flight);
+        set("TPU_DIST_JOB_SECRET", &self.meeting.key.derive("attempt", &at.nonce).to_hex().as_str());
+        if self.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING").is_none() {
+            set("TORCH_NCCL_ASYNC_ERROR_HANDLING", &"1");
+        }
+        if self.devices.workers > 1 && self.env.get("OMP_NUM_THREADS").is_none() {
+            set("OMP_NUM_THREADS", &"1");
+        }
+        if self.virtual_local_rank {
+            let hip = self.env.get("HIP_VISIBLE_DEVICES").is_some();
+            let name = if hip { "HIP_VISIBLE_DEVICES" } else { "CUDA_VISIBLE_DEVICES" };
+            let gpu = match self.env.list(name) {
+                gpus if gpus.is_empty() => local_rank.to_string(),
+                gpus => gpus
+                    .get(local_rank as usize)
+                    .cloned()
+                    .with_context(|| format!("{name} names no GPU for local rank {local_rank}"))?,
+            };
+            set(name, &gpu);
+            set("CUDA_VISIBLE_DEVICES", &gpu);
+        }
+        changes.insert("TPU_DIST_ADDR", (at.hosts > 1).then(|| at.addr.to_string().into()));
+        changes.extend([("TPU_DIST_TOKEN", None), ("TPU_DIST_ETCD_PASSWORD", None)]);
+        if let Some(slice) = self.devices.slice {
+            self.add_tpu_variables(&mut changes, slice, at, local_rank)?;
+        }
+        Ok(changes)
+    }
+
+    fn add_tpu_variables(
+        &self,
+        changes: &mut Changes,
+        slice: Slice,
+        at: &Assignment,
+        local_rank: u32,
+    ) -> Result<()> {
+        let devices = &self.devices;
+        let per_host = (slice.device_count() / devices.slice_hosts()) as usize;
+        let slice_hosts: Vec<_> =
+            at.slice_hosts.iter().flat_map(|host| std::iter::repeat_n(host.clone(), per_host)).collect();
+        // Jobs that share a host's devices must not share its ports.
+        let offset =
+            if at.hosts == 1 { devices.visible.iter().min().map_or(0, |&first| first as u16) } else { 0 };
+        let job = TpuJob {
+            topology: Topology::new(slice, at.world_size / slice.device_count())?,
+            slice_hosts: &slice_hosts,
+            first_host: &at.first_host,
+            base_port: self.env.number("TORCH_TPU_BASE_PORT")?.unwrap_or(DEFAULT_BASE_PORT + offset),
+            virtual_slice: devices.plugins.as_ref(),
+        };
+        // On a virtual slice the user's values describe other hardware, and in an elastic job other hosts.
+        let settled = !devices.is_virtual && self.meeting.size.min == self.meeting.size.max;
+        for (name, value) in tpu_variables(&job, at.first_rank + local_rank)? {
+            let value = match (name, self.env.get(name).filter(|_| settled && value.is_some())) {
+                ("TORCH_TPU_SLICEBUILDER_ADDRESSES", Some(theirs)) => Some(theirs.to_owned()),
+                ("MEGASCALE_COORDINATOR_ADDRESS", Some(theirs)) if theirs.contains(':') => {
+                    Some(theirs.to_owned())
+                }
+                // With no port, each rank would append its own.
+                ("MEGASCALE_COORDINATOR_ADDRESS", Some(theirs)) => Some(format!("{theirs}:{MEGASCALE_PORT}")),
+                _ => value,
+            };
+            changes.insert(name, value.map(OsString::from));
+        }
+        if self.env.get("TORCH_TPU_XPROF_SESSION_ID").is_none() {
+            let session = at.nonce[..7].iter().fold(0u64, |id, &byte| id << 8 | u64::from(byte));
+            changes.insert("TORCH_TPU_XPROF_SESSION_ID", Some(session.to_string().into()));
+        }
+        // torch-tpu keeps this variable only if it names one device.
+        let own = devices.visible.get(local_rank as usize).copied();
+        if let Some(device) = own.or(self.virtual_local_rank.then_some(local_rank)) {
+            changes.insert("TPU_VISIBLE_DEVICES", Some(device.to_string().into()));
+        }
+        Ok(())
+    }
+}

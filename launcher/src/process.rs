@@ -1,0 +1,12 @@
+//! Starting workers, and making sure that none outlives its job.
+
+mod failure;
+pub mod guardian;
+pub mod helper;
+mod spawn;
+mod tree;
+mod workers;
+
+pub use spawn::raise_file_limit;
+pub use tree::kill_all;
+pub use workers::{Request, WorkerEvent, Workers};

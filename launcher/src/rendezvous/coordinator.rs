@@ -1,0 +1,447 @@
+//! The one place where a job's hosts are counted and its attempts are started, stopped and judged.
+
+mod admission;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::roster::{self, Attempt, Candidate};
+use super::{Assignment, Conn, Contact, Hello, Ledger, Order, Report, Time, Verdict};
+use crate::summary;
+use crate::text::{count, list, seconds};
+
+/// Added to a silent host's patience and grace, for its ticks, its lingering and its SIGKILL to land.
+const FENCE_MARGIN: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone)]
+pub struct Rules {
+    pub min_hosts: u32,
+    pub max_hosts: u32,
+    /// Hosts join and leave the job in groups of this many.
+    pub slice_hosts: u32,
+    pub max_restarts: u32,
+    pub join_timeout: Duration,
+    /// How long to wait for more hosts once there are enough.
+    pub last_call: Duration,
+    /// Another host can take over from this coordinator.
+    pub movable: bool,
+    /// The expected hosts by node rank, for messages.
+    pub names: Vec<String>,
+}
+
+#[derive(Debug)]
+pub enum Output {
+    Send(Conn, Order),
+    /// Close the connection, after what was sent on it.
+    Close(Conn),
+    /// Put this where a successor will find it, then call `handle_saved`.
+    Save(Ledger),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Duty {
+    Idle,
+    /// It has been sent `Start` and has not answered `Ended`.
+    Busy,
+    /// Its workers have all succeeded in this attempt.
+    Done,
+}
+
+struct Host {
+    hello: Hello,
+    contact: Contact,
+    heard: Time,
+    duty: Duty,
+    leaving: bool,
+}
+
+impl Host {
+    fn label(&self) -> String {
+        roster::label(&self.hello, &self.contact)
+    }
+
+    fn fence(&self) -> Duration {
+        self.hello.patience + self.hello.grace + FENCE_MARGIN
+    }
+}
+
+enum Phase {
+    Gathering {
+        since: Time,
+    },
+    /// `held` has not been sent yet: the ledger is saved first, and then the first host clears its store.
+    Running {
+        held: VecDeque<(Conn, Assignment)>,
+        size: usize,
+    },
+    /// `charged` is false when the job stops only to grow.
+    Stopping {
+        charged: bool,
+    },
+    Over(Option<Arc<Verdict>>),
+}
+
+/// Feed it with the `handle_*` methods, `handle_tick` every [`super::TICK`], and drain `poll_output` after
+/// each. Once `is_over`, close every connection.
+pub struct Coordinator {
+    rules: Rules,
+    own: Hello,
+    seed: [u8; 32],
+    phase: Phase,
+    hosts: BTreeMap<Conn, Host>,
+    conns_by_id: HashMap<u64, Conn>,
+    /// Who asked for each fixed seat before the first start.
+    claims: HashMap<((u32, String), u32), Conn>,
+    busy: usize,
+    /// Lost hosts that may still run workers: when they will surely have stopped, and their names.
+    fences: HashMap<u64, (Time, Arc<str>)>,
+    /// The job as of its last start, and the restarts spent up to now.
+    ledger: Ledger,
+    restarts: u32,
+    /// The ledger is saved, so hosts may be told the job's id.
+    announced: bool,
+    /// A predecessor's ledger, until one of its hosts comes or a new job starts.
+    inherited: Option<Ledger>,
+    /// Since when a start, or a larger attempt, has been possible.
+    possible_since: Option<Time>,
+    /// What went wrong in this attempt, and the hosts that it lost.
+    setback: Verdict,
+    losses: Vec<String>,
+    some_done: bool,
+    waiting: Option<Arc<str>>,
+    outputs: VecDeque<Output>,
+}
+
+impl Coordinator {
+    /// `own` is the host that runs it, and `seed` is random.
+    pub fn new(rules: Rules, own: Hello, inherited: Option<Ledger>, seed: [u8; 32], now: Time) -> Self {
+        let earlier: Arc<str> = "a host of the last attempt".into();
+        let fences = inherited
+            .iter()
+            .flat_map(|ledger| ledger.running.iter().map(|&id| (id, (now + ledger.fence, earlier.clone()))));
+        let job = blake3::keyed_hash(&seed, b"job")
+            .as_bytes()
+            .iter()
+            .fold(0, |id, &byte| id << 8 | u64::from(byte));
+        Self {
+            fences: fences.collect(),
+            phase: Phase::Gathering { since: now },
+            hosts: BTreeMap::new(),
+            conns_by_id: HashMap::new(),
+            claims: HashMap::new(),
+            busy: 0,
+            ledger: Ledger { job, ..Ledger::default() },
+            restarts: 0,
+            announced: false,
+            possible_since: None,
+            setback: Verdict::default(),
+            losses: Vec::new(),
+            some_done: false,
+            waiting: None,
+            outputs: VecDeque::new(),
+            rules,
+            own,
+            seed,
+            inherited,
+        }
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Over(_))
+    }
+
+    pub fn handle_report(&mut self, conn: Conn, report: Report, now: Time) {
+        if let Report::Join { hello, contact, job, sent } = report {
+            if self.admit(conn, *hello, contact, job, now) {
+                self.pong(conn, sent);
+                self.advance(now);
+            }
+            return;
+        }
+        let Some(host) = self.hosts.get_mut(&conn) else { return };
+        host.heard = now;
+        match report {
+            Report::Join { .. } => {}
+            Report::Ping { sent } => return self.pong(conn, sent),
+            Report::StoreReady => self.release(usize::MAX),
+            Report::Failing(failure) => {
+                self.interrupt(&summary::headline(&failure), true);
+                self.setback.record([failure]);
+            }
+            Report::Leaving(why) => {
+                host.leaving = true;
+                let (reason, own) = (format!("{} {why}", host.label()), host.hello.id == self.own.id);
+                if own && !self.rules.movable {
+                    self.finish(Verdict {
+                        failures: self.setback.failures.clone(),
+                        ..Verdict::error(reason)
+                    });
+                } else if self.is_needed(conn) {
+                    self.lose(reason);
+                }
+            }
+            Report::Ended { succeeded, failures } if host.duty == Duty::Busy => {
+                let done = succeeded && matches!(self.phase, Phase::Running { .. });
+                host.duty = if done { Duty::Done } else { Duty::Idle };
+                let reason = format!("the workers on {} stopped", host.label());
+                self.busy -= 1;
+                self.some_done |= done;
+                self.setback.record(failures);
+                if !done {
+                    self.interrupt(&reason, true);
+                }
+            }
+            Report::Ended { .. } => {}
+        }
+        self.advance(now);
+    }
+
+    pub fn handle_saved(&mut self, attempts: u32) {
+        if attempts == self.ledger.attempts {
+            self.announced = true;
+            self.release(1);
+        }
+    }
+
+    pub fn handle_disconnect(&mut self, conn: Conn, now: Time) {
+        self.remove(conn, "closed its connection");
+        self.advance(now);
+    }
+
+    pub fn handle_tick(&mut self, now: Time) {
+        let silent = |host: &Host| {
+            host.hello.id != self.own.id && now.saturating_sub(host.heard) > host.hello.patience
+        };
+        let silent: Vec<_> = self
+            .hosts
+            .iter()
+            .filter(|(_, host)| silent(host))
+            .map(|(&conn, host)| (conn, host.hello.patience))
+            .collect();
+        for (conn, patience) in silent {
+            self.remove(conn, &format!("has been silent for {}", seconds(patience)));
+        }
+        self.fences.retain(|_, (until, _)| *until > now);
+        self.advance(now);
+        self.review(now);
+        self.waiting = self.describe_wait().map(Arc::from);
+    }
+
+    fn send(&mut self, conn: Conn, order: Order) {
+        self.outputs.push_back(Output::Send(conn, order));
+    }
+
+    fn broadcast(&mut self, order: &Order) {
+        self.outputs.extend(self.hosts.keys().map(|&conn| Output::Send(conn, order.clone())));
+    }
+
+    fn pong(&mut self, conn: Conn, sent: Time) {
+        let job = self.announced.then_some(self.ledger.job);
+        self.send(conn, Order::Pong { sent, job, waiting: self.waiting.clone() });
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = Candidate<'_>> {
+        let staying = self.hosts.iter().filter(|(_, host)| !host.leaving);
+        staying.map(|(&conn, Host { hello, contact, .. })| Candidate {
+            conn,
+            hello,
+            contact,
+            own: hello.id == self.own.id,
+        })
+    }
+
+    /// Whether the attempt cannot succeed without this host.
+    fn is_needed(&self, conn: Conn) -> bool {
+        let is_held = matches!(&self.phase, Phase::Running { held, .. } if held.iter().any(|(other, _)| *other == conn));
+        is_held || self.hosts.get(&conn).is_some_and(|host| host.duty == Duty::Busy)
+    }
+
+    fn remove(&mut self, conn: Conn, why: &str) {
+        let needed = self.is_needed(conn);
+        let Some(host) = self.hosts.remove(&conn) else { return };
+        self.conns_by_id.remove(&host.hello.id);
+        self.outputs.push_back(Output::Close(conn));
+        if host.duty == Duty::Busy {
+            self.busy -= 1;
+            self.fences.insert(host.hello.id, (host.heard + host.fence(), host.label().into()));
+        }
+        if needed && !host.leaving {
+            self.lose(format!("{} {why}", host.label()));
+        }
+        if host.hello.id == self.own.id && !self.is_over() {
+            self.phase = Phase::Over(None);
+            self.save_outcome(None);
+        }
+    }
+
+    fn lose(&mut self, reason: String) {
+        self.interrupt(&reason, true);
+        self.losses.push(reason);
+    }
+
+    /// Ends the running attempt, if there is one.
+    fn interrupt(&mut self, reason: &str, charged: bool) {
+        if matches!(self.phase, Phase::Running { .. }) {
+            self.phase = Phase::Stopping { charged };
+            self.setback.reason = reason.to_owned();
+            self.broadcast(&Order::Stop { reason: reason.into(), after_failure: charged });
+        }
+    }
+
+    fn release(&mut self, most: usize) {
+        let Phase::Running { held, .. } = &mut self.phase else { return };
+        for (conn, assignment) in held.drain(..most.min(held.len())) {
+            if let Some(host) = self.hosts.get_mut(&conn) {
+                host.duty = Duty::Busy;
+                self.busy += 1;
+                self.outputs.push_back(Output::Send(conn, Order::Start(Box::new(assignment))));
+            }
+        }
+    }
+
+    /// The steps that must not wait for a tick. Until one is due, this takes constant time.
+    fn advance(&mut self, now: Time) {
+        match &self.phase {
+            Phase::Running { held, .. } if self.busy == 0 && held.is_empty() => {
+                self.finish(Verdict::default())
+            }
+            Phase::Stopping { charged } if self.busy == 0 => self.judge(*charged, now),
+            Phase::Gathering { .. }
+                if self.hosts.len() >= self.rules.max_hosts as usize && self.fences.is_empty() =>
+            {
+                self.review(now);
+            }
+            _ => {}
+        }
+    }
+
+    /// Looks over all hosts, to start, to grow or to give up.
+    fn review(&mut self, now: Time) {
+        let (floor, since) = match self.phase {
+            Phase::Gathering { since } => (self.rules.min_hosts as usize, Some(since)),
+            Phase::Running { size, .. } if !self.some_done && self.hosts.len() > size => (size + 1, None),
+            _ => return self.possible_since = None,
+        };
+        let chosen = roster::select(self.candidates(), &self.rules).len();
+        if chosen < floor {
+            self.possible_since = None;
+            if since.is_some_and(|since| now >= since + self.rules.join_timeout) {
+                let absent = roster::absent(self.candidates(), &self.rules);
+                let waited = seconds(self.rules.join_timeout);
+                self.finish(Verdict::error(format!(
+                    "gave up after {waited} (join_timeout) of waiting for {absent}"
+                )));
+            }
+            return;
+        }
+        let last_call = *self.possible_since.get_or_insert(now) + self.rules.last_call;
+        let complete = chosen == self.rules.max_hosts as usize || now >= last_call;
+        let own_stays = self.conns_by_id.get(&self.own.id).is_some_and(|conn| !self.hosts[conn].leaving);
+        if since.is_none() && complete {
+            self.interrupt(&format!("the job grows to {chosen} hosts"), false);
+        // A restart does not wait for more hosts: letting them in later costs no restart.
+        } else if since.is_some()
+            && (complete || self.ledger.attempts > 0)
+            && self.fences.is_empty()
+            && own_stays
+        {
+            self.start();
+        }
+    }
+
+    fn start(&mut self) {
+        self.ledger.restarts = self.restarts;
+        let Ledger { job, attempts: number, restarts, .. } = self.ledger;
+        let nonce = *blake3::keyed_hash(&self.seed, &number.to_le_bytes()).as_bytes();
+        let chosen = roster::select(self.candidates(), &self.rules);
+        let assignments = roster::assign(&chosen, &self.rules, &Attempt { job, number, restarts, nonce });
+        let held: VecDeque<_> = chosen.iter().map(|host| host.conn).zip(assignments).collect();
+        let hosts = || held.iter().map(|(conn, _)| &self.hosts[conn]);
+        self.ledger.running = hosts().map(|host| host.hello.id).collect();
+        self.ledger.fence = hosts().map(Host::fence).max().unwrap_or_default();
+        self.ledger.attempts += 1;
+        self.outputs.push_back(Output::Save(self.ledger.clone()));
+        self.phase = Phase::Running { size: held.len(), held };
+        (self.inherited, self.possible_since, self.waiting) = (None, None, None);
+    }
+
+    /// Every worker that can be reached has stopped: restart, or end the job.
+    fn judge(&mut self, charged: bool, now: Time) {
+        let mut setback = std::mem::take(&mut self.setback);
+        let losses = std::mem::take(&mut self.losses);
+        let some_done = std::mem::take(&mut self.some_done);
+        if charged {
+            // Workers fail because a host was lost, far more often than the other way round.
+            (setback.code, setback.reason) = match setback.failures.first() {
+                _ if !losses.is_empty() => (1, list(&losses)),
+                Some(first) => (first.code, summary::headline(first)),
+                None => (1, setback.reason),
+            };
+            let limit = self.rules.max_restarts;
+            if self.restarts >= limit {
+                if limit > 0 {
+                    setback.reason += &format!(", and the job has used its {}", count(limit, "restart"));
+                }
+                return self.finish(setback);
+            }
+            if some_done
+                && roster::select(self.candidates(), &self.rules).len() < self.rules.min_hosts as usize
+            {
+                setback.reason += " while the job was finishing";
+                return self.finish(setback);
+            }
+            self.restarts += 1;
+            let note = format!("restart {} of {limit}: {}", self.restarts, summary::describe(&setback));
+            self.broadcast(&Order::Note(note.into()));
+        }
+        self.hosts.values_mut().for_each(|host| host.duty = Duty::Idle);
+        self.phase = Phase::Gathering { since: now };
+        self.advance(now);
+    }
+
+    fn finish(&mut self, verdict: Verdict) {
+        if !self.is_over() {
+            self.save_outcome(Some(verdict.clone()));
+            let verdict = Arc::new(verdict);
+            self.broadcast(&Order::Finish(verdict.clone()));
+            self.phase = Phase::Over(Some(verdict));
+        }
+    }
+
+    /// Tells a successor which hosts it need not wait for, and hosts that come back how the job ended.
+    fn save_outcome(&mut self, verdict: Option<Verdict>) {
+        if self.ledger.attempts == 0 {
+            return;
+        }
+        let is_busy = |id| self.conns_by_id.get(id).is_some_and(|conn| self.hosts[conn].duty == Duty::Busy);
+        let running = self.ledger.running.iter().filter(|id| self.fences.contains_key(id) || is_busy(*id));
+        let ledger = Ledger { running: running.copied().collect(), verdict, ..self.ledger.clone() };
+        self.outputs.push_back(Output::Save(ledger));
+    }
+
+    fn describe_wait(&self) -> Option<String> {
+        let busy = || list(self.hosts.values().filter(|host| host.duty == Duty::Busy).map(Host::label));
+        Some(match &self.phase {
+            Phase::Gathering { .. } if self.possible_since.is_none() => {
+                roster::absent(self.candidates(), &self.rules)
+            }
+            Phase::Gathering { .. } => match self.fences.values().max() {
+                Some((_, name)) => format!("{name} to have stopped its workers, as it cannot be asked"),
+                None => {
+                    format!("more hosts, for up to {} (last_call_timeout)", seconds(self.rules.last_call))
+                }
+            },
+            Phase::Running { .. } if self.some_done => format!("the workers on {} to finish", busy()),
+            Phase::Running { size, .. } if self.hosts.len() > *size => {
+                format!("a place in the job, which runs on {}", count(size, "host"))
+            }
+            Phase::Stopping { .. } => format!("the workers on {} to stop", busy()),
+            Phase::Running { .. } | Phase::Over(_) => return None,
+        })
+    }
+}

@@ -1,0 +1,287 @@
+//! One host's side of the rendezvous.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::{Assignment, Contact, Failure, Hello, Order, Report, Time, Verdict};
+use crate::text::seconds;
+
+/// An idle host pings this often, because the answer says whom the job waits for.
+const IDLE_PING: Duration = Duration::from_secs(1);
+/// A wait is first mentioned after this long, again no sooner, and at least every `REMINDER`.
+const QUIET: Duration = Duration::from_secs(2);
+const REMINDER: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub ping_interval: Duration,
+    /// How long the coordinator may be out of reach at first, and after it has been reached.
+    pub connect_timeout: Duration,
+    pub reconnect_timeout: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Stop {
+    /// Give workers a moment to notice the failure and write their flight records.
+    AfterFailure,
+    Now,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    /// Keep trying, and report through `handle_connected` and `handle_trouble`.
+    Connect,
+    Disconnect,
+    Send(Report),
+    /// Clear the store and start the workers, before any later action.
+    Start(Box<Assignment>),
+    Stop(Stop),
+    Say(String),
+    Exit(Verdict),
+}
+
+enum Link {
+    /// Not connecting yet, because workers are still stopping.
+    Broken,
+    Connecting,
+    /// `answered` is when the last ping that got an answer was sent. `own` links cannot be cut.
+    Up {
+        answered: Time,
+        pinged: Time,
+        own: bool,
+    },
+}
+
+/// Feed it with the `handle_*` methods, `handle_tick` every [`super::TICK`], and drain `poll_action` after each.
+pub struct Member {
+    hello: Hello,
+    limits: Limits,
+    link: Link,
+    /// Since when no coordinator has answered, and what is in the way.
+    unreached: Option<(Time, String)>,
+    reached_before: bool,
+    job: Option<u64>,
+    /// Workers exist, and whether they have been told to stop.
+    busy: bool,
+    stopping: bool,
+    last_chance: bool,
+    /// What this host knows of the attempt's end, in case the coordinator never says.
+    setback: Verdict,
+    /// Exit with this once the workers are gone.
+    ending: Option<Verdict>,
+    idle_since: Time,
+    said: Option<(Time, String)>,
+    actions: VecDeque<Action>,
+}
+
+impl Member {
+    pub fn new(hello: Hello, limits: Limits, now: Time) -> Self {
+        Self {
+            hello,
+            limits,
+            link: Link::Connecting,
+            unreached: Some((now, "the coordinator".to_owned())),
+            reached_before: false,
+            job: None,
+            busy: false,
+            stopping: false,
+            last_chance: false,
+            setback: Verdict::default(),
+            ending: None,
+            idle_since: now,
+            said: None,
+            actions: [Action::Connect].into(),
+        }
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn handle_connected(&mut self, contact: Contact, own: bool, now: Time) {
+        self.link = Link::Up { answered: now, pinged: now, own };
+        self.send(Report::Join { hello: Box::new(self.hello.clone()), contact, job: self.job, sent: now });
+    }
+
+    /// A try to connect has failed. `obstacle` reads on from "waiting for".
+    pub fn handle_trouble(&mut self, obstacle: String) {
+        if let Some((_, known)) = &mut self.unreached {
+            *known = obstacle;
+        }
+    }
+
+    /// Trying again would not help.
+    pub fn handle_fatal(&mut self, reason: &str) {
+        let before =
+            if self.setback.reason.is_empty() { String::new() } else { format!("{}; ", self.setback.reason) };
+        self.end(Verdict { failures: self.setback.failures.clone(), ..Verdict::error(before + reason) });
+    }
+
+    pub fn handle_disconnect(&mut self, why: &str, now: Time) {
+        if !matches!(self.link, Link::Up { .. }) {
+            return;
+        }
+        self.link = Link::Broken;
+        self.actions.push_back(Action::Disconnect);
+        if self.ending.is_some() {
+            return;
+        }
+        let reason = format!("lost the coordinator: {why}");
+        if self.last_chance {
+            return self.handle_fatal(&reason);
+        }
+        if self.unreached.is_none() {
+            self.say(if self.busy { format!("{reason}; stopping this host's workers") } else { reason });
+        }
+        self.unreached.get_or_insert((now, format!("the coordinator ({why})")));
+        self.stop(Stop::Now);
+        self.settle();
+    }
+
+    pub fn handle_order(&mut self, order: Order, now: Time) {
+        // An order that was held up for longer than our patience may be from a job that went on without us.
+        self.check_lease(now);
+        let Link::Up { answered, .. } = &mut self.link else { return };
+        match order {
+            Order::Pong { sent, job, waiting } => {
+                *answered = sent.min(now);
+                (self.job, self.unreached, self.reached_before) = (job.or(self.job), None, true);
+                if let Some(waiting) = waiting.filter(|_| !self.busy) {
+                    self.mention_wait(&waiting, now);
+                }
+            }
+            Order::Start(assignment) if !self.busy && self.ending.is_none() => {
+                (self.busy, self.stopping, self.said) = (true, false, None);
+                (self.job, self.last_chance) = (Some(assignment.job), assignment.last_chance);
+                self.setback = Verdict::default();
+                let first = assignment.group_rank == 0;
+                self.actions.push_back(Action::Start(assignment));
+                if first {
+                    self.send(Report::StoreReady);
+                }
+            }
+            Order::Start(_) => {}
+            Order::Stop { reason, after_failure } => {
+                if self.busy && !self.stopping {
+                    self.say(format!("{reason}; stopping this host's workers"));
+                }
+                self.setback.reason = reason.to_string();
+                self.stop(if after_failure { Stop::AfterFailure } else { Stop::Now });
+            }
+            Order::Note(note) => self.say(note.to_string()),
+            Order::Finish(verdict) => {
+                if self.busy && !self.stopping {
+                    self.say(format!("{}; stopping this host's workers", verdict.reason));
+                }
+                self.end(Verdict::clone(&verdict));
+            }
+        }
+    }
+
+    /// The first worker to fail. The others are already being stopped.
+    pub fn handle_failure(&mut self, failure: Failure) {
+        self.stopping = true;
+        self.send(Report::Failing(failure));
+    }
+
+    pub fn handle_ended(&mut self, succeeded: bool, failures: Vec<Failure>, now: Time) {
+        (self.busy, self.idle_since) = (false, now);
+        self.setback.record(failures);
+        self.send(Report::Ended { succeeded, failures: self.setback.failures.clone() });
+        self.settle();
+    }
+
+    /// This host must go. The driver stops the workers itself, with the signal that it got.
+    pub fn handle_leave(&mut self, why: &str, code: i32) {
+        if self.ending.is_none() {
+            self.stopping = true;
+            self.send(Report::Leaving(why.to_owned()));
+            self.end(Verdict { code, reason: format!("this host {why}"), failures: Vec::new() });
+        }
+    }
+
+    pub fn handle_tick(&mut self, now: Time) {
+        self.check_lease(now);
+        let usual = self.limits.ping_interval.min(self.hello.patience / 3);
+        let interval = if self.busy { usual } else { usual.min(IDLE_PING) };
+        if let Link::Up { pinged, .. } = &mut self.link
+            && now >= *pinged + interval
+        {
+            *pinged = now;
+            self.send(Report::Ping { sent: now });
+        }
+        if let Some((since, obstacle)) =
+            self.unreached.clone().filter(|_| !self.busy && self.ending.is_none())
+        {
+            let limit =
+                if self.reached_before { self.limits.reconnect_timeout } else { self.limits.connect_timeout };
+            match now >= since.max(self.idle_since) + limit {
+                true => {
+                    self.handle_fatal(&format!("gave up after {} of waiting for {obstacle}", seconds(limit)))
+                }
+                false => self.mention_wait(&obstacle, now),
+            }
+        }
+    }
+
+    fn check_lease(&mut self, now: Time) {
+        if matches!(self.link, Link::Up { answered, own: false, .. } if now >= answered + self.hello.patience)
+        {
+            self.handle_disconnect(&format!("it has not answered for {}", seconds(self.hello.patience)), now);
+        }
+    }
+
+    fn mention_wait(&mut self, whom: &str, now: Time) {
+        let due = match &self.said {
+            None => self.idle_since + QUIET,
+            Some((at, said)) => (*at).max(self.idle_since) + if said == whom { REMINDER } else { QUIET },
+        };
+        if now >= due {
+            self.said = Some((now, whom.to_owned()));
+            self.say(format!("waiting for {whom}"));
+        }
+    }
+
+    fn send(&mut self, report: Report) {
+        if matches!(self.link, Link::Up { .. }) {
+            self.actions.push_back(Action::Send(report));
+        }
+    }
+
+    fn say(&mut self, text: String) {
+        self.actions.push_back(Action::Say(text));
+    }
+
+    fn stop(&mut self, how: Stop) {
+        if self.busy && !std::mem::replace(&mut self.stopping, true) {
+            self.actions.push_back(Action::Stop(how));
+        }
+    }
+
+    fn end(&mut self, verdict: Verdict) {
+        if self.ending.is_none() {
+            self.ending = Some(verdict);
+            self.stop(Stop::Now);
+            self.settle();
+        }
+    }
+
+    /// Does what had to wait until the workers were gone.
+    fn settle(&mut self) {
+        match (&self.ending, &self.link) {
+            _ if self.busy => {}
+            (Some(verdict), _) => {
+                let mut verdict = verdict.clone();
+                if verdict.code != 0 && verdict.failures.is_empty() {
+                    verdict.failures = self.setback.failures.clone();
+                }
+                self.actions.push_back(Action::Exit(verdict));
+            }
+            (None, Link::Broken) => {
+                self.link = Link::Connecting;
+                self.actions.push_back(Action::Connect);
+            }
+            (None, _) => {}
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! What members and the coordinator say to each other.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Time;
+
+/// Where a host belongs in the job.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Seat {
+    /// Anywhere. Lower hints come first.
+    Free { hint: Option<u32> },
+    /// At `index` in the slice with this number and name. Without TPUs, each host is a slice.
+    Fixed { slice: (u32, String), index: u32 },
+}
+
+/// What a host knows about itself before it connects.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Hello {
+    /// Random, and the same for as long as this tpurun lives.
+    pub id: u64,
+    pub name: String,
+    /// What all hosts must agree on, by the name that a message gives it.
+    pub terms: BTreeMap<String, String>,
+    pub seat: Seat,
+    pub workers: u32,
+    pub role: String,
+    pub patience: Duration,
+    pub grace: Duration,
+    pub master_name: Option<String>,
+    pub platform_name: Option<String>,
+}
+
+/// How to reach a host.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Contact {
+    pub addr: IpAddr,
+    pub store_port: u16,
+    /// The address at which this host reached the coordinator's.
+    pub via: IpAddr,
+}
+
+/// From a member to the coordinator.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Report {
+    /// Sent first, and only while no worker runs. `job` is the one that this host has been part of.
+    Join {
+        hello: Box<Hello>,
+        contact: Contact,
+        job: Option<u64>,
+        sent: Time,
+    },
+    Ping {
+        sent: Time,
+    },
+    /// The first host's store is empty and ready for the attempt.
+    StoreReady,
+    /// A worker has failed, and the others are being stopped.
+    Failing(Failure),
+    /// This host was told to stop, and will not run again.
+    Leaving(String),
+    /// Every worker is gone. Each `Start` gets exactly one.
+    Ended {
+        succeeded: bool,
+        failures: Vec<Failure>,
+    },
+}
+
+/// From the coordinator to a member.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Order {
+    Pong { sent: Time, job: Option<u64>, waiting: Option<Arc<str>> },
+    Start(Box<Assignment>),
+    Stop { reason: Arc<str>, after_failure: bool },
+    Note(Arc<str>),
+    Finish(Arc<Verdict>),
+}
+
+/// One host's part in one attempt.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Assignment {
+    pub job: u64,
+    /// Counts every start, whereas `restarts` leaves out those that only let hosts in.
+    pub attempt: u32,
+    pub restarts: u32,
+    /// No restart is left.
+    pub last_chance: bool,
+    /// With the job's key, this gives the attempt's secret.
+    pub nonce: [u8; 32],
+    pub group_rank: u32,
+    pub hosts: u32,
+    pub first_rank: u32,
+    pub world_size: u32,
+    pub first_role_rank: u32,
+    pub role_world_size: u32,
+    pub master_addr: String,
+    pub master_port: u16,
+    pub addr: IpAddr,
+    /// Hosts as torch-tpu takes them: the job's first, and those of this slice.
+    pub first_host: String,
+    pub slice_hosts: Arc<[String]>,
+}
+
+/// A worker that failed by itself, before it was told to stop.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub rank: u32,
+    pub local_rank: u32,
+    pub host: String,
+    pub pid: Option<i32>,
+    /// "exited with code 3".
+    pub how: String,
+    pub code: i32,
+    /// Since the Unix epoch, by its host's clock.
+    pub at: Duration,
+    /// The exception, and the traceback or the end of stderr.
+    pub message: String,
+    pub trace: String,
+}
+
+/// How a job ended.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub code: i32,
+    pub reason: String,
+    /// The earliest few.
+    pub failures: Vec<Failure>,
+}
+
+impl Verdict {
+    const MAX_FAILURES: usize = 8;
+
+    pub fn error(reason: impl Into<String>) -> Self {
+        Self { code: 1, reason: reason.into(), failures: Vec::new() }
+    }
+
+    /// Adds failures, keeping the earliest. A later word on a rank replaces the earlier one.
+    pub fn record(&mut self, failures: impl IntoIterator<Item = Failure>) {
+        for failure in failures {
+            self.failures.retain(|known| known.rank != failure.rank);
+            self.failures.insert(self.failures.partition_point(|known| known.at <= failure.at), failure);
+            self.failures.truncate(Self::MAX_FAILURES);
+        }
+    }
+}
+
+/// What a coordinator leaves for the one that may follow it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Ledger {
+    pub job: u64,
+    /// Attempts started, and the restarts spent before the last of them.
+    pub attempts: u32,
+    pub restarts: u32,
+    /// Hosts that may be running workers, and the longest that any of them could go on unheard.
+    pub running: Vec<u64>,
+    pub fence: Duration,
+    pub verdict: Option<Verdict>,
+}

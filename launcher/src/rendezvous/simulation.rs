@@ -1,0 +1,1 @@
+//! Many hosts on a simulated clock and network.

@@ -1,0 +1,45 @@
+//! What the user reads when an attempt fails, and the error file that a scheduler reads.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use crate::rendezvous::{Failure, Verdict};
+
+/// "rank 2 on host-b exited with code 1".
+pub fn headline(failure: &Failure) -> String {
+    format!("rank {} on {} {}", failure.rank, failure.host, failure.how)
+}
+
+/// The reason, then the first failure with its traceback, then a line for each later one.
+pub fn describe(verdict: &Verdict) -> String {
+    let mut text = verdict.reason.clone();
+    let Some((first, later)) = verdict.failures.split_first() else { return text };
+    let pid = first.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
+    let _ = write!(
+        text,
+        "\n  first failure: rank {} (local rank {}{pid}) on {} {}",
+        first.rank, first.local_rank, first.host, first.how
+    );
+    let unsaid = if first.trace.contains(&first.message) { "" } else { &first.message };
+    for line in first.trace.lines().chain(unsaid.lines()) {
+        let _ = write!(text, "\n    {line}");
+    }
+    for failure in later {
+        let delay = failure.at.saturating_sub(first.at).as_secs_f64();
+        let message = failure.message.lines().next().map(|line| format!(": {line}")).unwrap_or_default();
+        let _ = write!(text, "\n  {delay:.2} s later: {}{message}", headline(failure));
+    }
+    text
+}
+
+/// Writes the root cause in the form that torch's `@record` uses.
+pub fn write_error_file(path: &Path, verdict: &Verdict) -> std::io::Result<()> {
+    let first = verdict.failures.first();
+    let at = first.map_or_else(|| std::time::UNIX_EPOCH.elapsed().unwrap_or_default(), |first| first.at);
+    let record = serde_json::json!({"message": {
+        "message": first.map(|first| &first.message).filter(|message| !message.is_empty()).unwrap_or(&verdict.reason),
+        "extraInfo": {"py_callstack": first.map_or("", |first| &first.trace), "timestamp": at.as_secs().to_string()},
+        "errorCode": verdict.code,
+    }});
+    std::fs::write(path, record.to_string())
+}
