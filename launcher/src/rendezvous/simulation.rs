@@ -1,1 +1,397 @@
-//! Many hosts on a simulated clock and network.
+//! Many hosts on a simulated clock and network. Whatever happens to them, two attempts never overlap.
+
+mod scenarios;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use super::*;
+
+const PATIENCE: Time = Time::from_secs(15);
+const GRACE: Time = Time::from_secs(30);
+/// How long a lease in the simulated etcd outlives its holder's last sign of life.
+const LEASE: Time = Time::from_secs(15);
+
+fn secs(seconds: u64) -> Time {
+    Time::from_secs(seconds)
+}
+
+/// SplitMix64, so that a seed gives the same run everywhere.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e3779b97f4a7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58476d1ce4e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d049bb133111eb);
+        (mixed ^ mixed >> 31) % bound
+    }
+}
+
+enum Event {
+    Tick,
+    Boot(usize),
+    Dial(usize),
+    /// `None` is the connection closing.
+    ToCoordinator(usize, Conn, Option<Report>),
+    ToMember(usize, Conn, Option<Order>),
+    /// The workers of this host and attempt are gone, and whether they had succeeded.
+    WorkersGone(usize, u32, bool),
+    Fault(usize, Fault),
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    WorkerFails,
+    /// The machine vanishes, workers and all, and tells nobody.
+    PowerOff,
+    Terminate,
+    CutOff(Time),
+}
+
+struct Host {
+    hello: Hello,
+    member: Option<Member>,
+    conn: Option<Conn>,
+    cut_until: Time,
+    running: Option<Assignment>,
+    stopping: bool,
+    history: Vec<Assignment>,
+    said: Vec<String>,
+    verdict: Option<Verdict>,
+}
+
+struct Office {
+    host: usize,
+    coordinator: Coordinator,
+    conns: BTreeMap<Conn, usize>,
+    lease_ends: Time,
+}
+
+struct World {
+    rules: Rules,
+    hosts: Vec<Host>,
+    office: Option<Office>,
+    /// With `rules.movable`: when the key in etcd is free again, and the ledger beside it.
+    vacant_at: Time,
+    ledger: Option<Ledger>,
+    /// How long workers need to succeed.
+    work: Time,
+    now: Time,
+    events: BTreeMap<(Time, u64), Event>,
+    counter: u64,
+    random: Random,
+    /// The attempt that runs, and on how many hosts.
+    live: Option<([u8; 32], usize)>,
+    gone: usize,
+    bytes: usize,
+}
+
+impl World {
+    fn new(seed: u64, min_hosts: u32, max_hosts: u32) -> Self {
+        let rules = Rules {
+            min_hosts,
+            max_hosts,
+            slice_hosts: 1,
+            max_restarts: 3,
+            join_timeout: secs(120),
+            last_call: secs(5),
+            movable: false,
+            names: Vec::new(),
+        };
+        Self {
+            rules,
+            hosts: Vec::new(),
+            office: None,
+            vacant_at: Time::ZERO,
+            ledger: None,
+            work: secs(100),
+            now: Time::ZERO,
+            events: BTreeMap::from([((Time::ZERO, 0), Event::Tick)]),
+            counter: 0,
+            random: Random(seed),
+            live: None,
+            gone: 0,
+            bytes: 0,
+        }
+    }
+
+    fn add(&mut self, at: Time, seat: Seat) -> &mut Hello {
+        let index = self.hosts.len();
+        let hello = Hello {
+            id: index as u64,
+            name: format!("host{index}"),
+            terms: [("version".to_owned(), "1".to_owned())].into(),
+            seat,
+            workers: 4,
+            role: "default".to_owned(),
+            patience: PATIENCE,
+            grace: GRACE,
+            master_name: None,
+            platform_name: None,
+        };
+        self.hosts.push(Host {
+            hello,
+            member: None,
+            conn: None,
+            cut_until: Time::ZERO,
+            running: None,
+            stopping: false,
+            history: Vec::new(),
+            said: Vec::new(),
+            verdict: None,
+        });
+        self.schedule(at, Event::Boot(index));
+        &mut self.hosts[index].hello
+    }
+
+    fn schedule(&mut self, delay: Time, event: Event) {
+        self.counter += 1;
+        self.events.insert((self.now + delay, self.counter), event);
+    }
+
+    /// Each host has its own fixed delay, so that a connection keeps its order.
+    fn post(&mut self, host: usize, event: Event) {
+        self.schedule(Time::from_millis(1 + (host as u64 * 7) % 40), event);
+    }
+
+    /// Runs until every host has exited.
+    fn run(&mut self) {
+        while self.gone < self.hosts.len() {
+            let ((at, _), event) = self.events.pop_first().unwrap();
+            self.now = at;
+            assert!(at < secs(3600), "the job never ends");
+            self.handle(event);
+            self.drain_office();
+        }
+    }
+
+    fn reachable(&self, host: usize) -> bool {
+        let up = |host: usize| self.now >= self.hosts[host].cut_until;
+        self.office.as_ref().is_some_and(|office| office.host == host || (up(office.host) && up(host)))
+    }
+
+    fn handle(&mut self, event: Event) {
+        let now = self.now;
+        match event {
+            Event::Tick => {
+                self.schedule(TICK, Event::Tick);
+                self.tick_office();
+                (0..self.hosts.len())
+                    .for_each(|host| self.with_member(host, |member| member.handle_tick(now)));
+            }
+            Event::Boot(host) => {
+                let limits = Limits {
+                    ping_interval: secs(5),
+                    connect_timeout: secs(120),
+                    reconnect_timeout: secs(120),
+                };
+                self.hosts[host].member = Some(Member::new(self.hosts[host].hello.clone(), limits, now));
+                self.with_member(host, |_| {});
+            }
+            Event::Dial(host) => self.dial(host),
+            Event::ToCoordinator(host, conn, report) => {
+                let reachable = self.reachable(host);
+                let Some(office) = self.office.as_mut().filter(|office| office.conns.contains_key(&conn))
+                else {
+                    return;
+                };
+                match report {
+                    // TCP never skips a message, so one that is lost takes the rest of its connection along.
+                    _ if !reachable => _ = office.conns.remove(&conn),
+                    Some(report) => office.coordinator.handle_report(conn, report, now),
+                    None => office.coordinator.handle_disconnect(conn, now),
+                }
+            }
+            Event::ToMember(host, conn, order) if self.hosts[host].conn == Some(conn) => match order {
+                Some(order) => self.with_member(host, |member| member.handle_order(order, now)),
+                None => self.with_member(host, |member| member.handle_disconnect("closed", now)),
+            },
+            Event::WorkersGone(host, attempt, succeeded)
+                if self.hosts[host].running.as_ref().is_some_and(|at| at.attempt == attempt)
+                    && succeeded != self.hosts[host].stopping =>
+            {
+                self.end_workers(host);
+                self.with_member(host, |member| member.handle_ended(succeeded, Vec::new(), now));
+            }
+            Event::Fault(host, fault) if self.hosts[host].member.is_some() => self.inflict(host, fault),
+            Event::ToMember(..) | Event::WorkersGone(..) | Event::Fault(..) => {}
+        }
+    }
+
+    fn inflict(&mut self, host: usize, fault: Fault) {
+        match fault {
+            Fault::WorkerFails => {
+                let Some(at) = self.hosts[host].running.as_ref().filter(|_| !self.hosts[host].stopping)
+                else {
+                    return;
+                };
+                let failure = Failure {
+                    rank: at.first_rank,
+                    local_rank: 0,
+                    host: format!("host{host}"),
+                    pid: None,
+                    how: "exited with code 7".to_owned(),
+                    code: 7,
+                    at: self.now,
+                    message: String::new(),
+                    trace: String::new(),
+                };
+                self.stop_workers(host);
+                self.with_member(host, |member| member.handle_failure(failure));
+            }
+            Fault::Terminate => {
+                self.stop_workers(host);
+                self.with_member(host, |member| member.handle_leave("was stopped by SIGTERM", 143));
+            }
+            Fault::PowerOff => {
+                self.end_workers(host);
+                self.office.take_if(|office| office.host == host);
+                self.hosts[host].member = None;
+                self.gone += 1;
+            }
+            Fault::CutOff(duration) => self.hosts[host].cut_until = self.now + duration,
+        }
+    }
+
+    fn tick_office(&mut self) {
+        let Some(office) = &mut self.office else { return };
+        if self.now >= self.hosts[office.host].cut_until {
+            (office.lease_ends, self.vacant_at) = (self.now + LEASE, self.now + LEASE);
+        }
+        if self.rules.movable && self.now >= office.lease_ends {
+            return self.close_office();
+        }
+        office.coordinator.handle_tick(self.now);
+    }
+
+    fn close_office(&mut self) {
+        let conns = self.office.as_ref().map(|office| office.conns.clone()).unwrap_or_default();
+        conns.into_iter().for_each(|(conn, host)| self.deliver(host, conn, None));
+        self.office = None;
+    }
+
+    fn deliver(&mut self, host: usize, conn: Conn, order: Option<Order>) {
+        if self.reachable(host) {
+            self.post(host, Event::ToMember(host, conn, order));
+        } else if let Some(office) = &mut self.office {
+            office.conns.remove(&conn);
+        }
+    }
+
+    fn dial(&mut self, host: usize) {
+        let now = self.now;
+        if self.hosts[host].member.is_none() {
+            return;
+        }
+        let elected = if self.rules.movable { now >= self.hosts[host].cut_until } else { host == 0 };
+        if self.office.is_none() && elected && now >= self.vacant_at {
+            let seed = std::array::from_fn(|_| self.random.below(256) as u8);
+            let (own, ledger) = (self.hosts[host].hello.clone(), self.ledger.clone());
+            let coordinator = Coordinator::new(self.rules.clone(), own, ledger, seed, now);
+            self.office = Some(Office { host, coordinator, conns: BTreeMap::new(), lease_ends: now + LEASE });
+            self.vacant_at = now + LEASE;
+        }
+        let reachable = self.reachable(host);
+        let Some(office) = self.office.as_mut().filter(|_| reachable) else {
+            return self.schedule(Time::from_millis(500), Event::Dial(host));
+        };
+        self.counter += 1;
+        office.conns.insert(self.counter, host);
+        self.hosts[host].conn = Some(self.counter);
+        let address = |host: usize| Ipv4Addr::from(0x0a00_0001 + host as u32).into();
+        let (contact, own) =
+            (Contact { addr: address(host), store_port: 1, via: address(office.host) }, office.host == host);
+        self.with_member(host, |member| member.handle_connected(contact, own, now));
+    }
+
+    fn drain_office(&mut self) {
+        while let Some(office) = &mut self.office {
+            match office.coordinator.poll_output() {
+                Some(Output::Send(conn, order)) => {
+                    self.bytes += serde_json::to_vec(&order).unwrap().len();
+                    if let Some(&host) = office.conns.get(&conn) {
+                        self.deliver(host, conn, Some(order));
+                    }
+                }
+                Some(Output::Close(conn)) => {
+                    if let Some(host) = office.conns.remove(&conn) {
+                        self.deliver(host, conn, None);
+                    }
+                }
+                // Cut off from etcd, it cannot save. The real driver would retry; this one loses its lease.
+                Some(Output::Save(_))
+                    if self.rules.movable && self.now < self.hosts[office.host].cut_until =>
+                {
+                    self.close_office()
+                }
+                Some(Output::Save(ledger)) => {
+                    office.coordinator.handle_saved(ledger.attempts);
+                    self.ledger = Some(ledger);
+                }
+                None if office.coordinator.is_over() => {
+                    self.close_office();
+                    self.vacant_at = if self.rules.movable { self.now } else { Time::MAX };
+                }
+                None => return,
+            }
+        }
+    }
+
+    fn with_member(&mut self, host: usize, input: impl FnOnce(&mut Member)) {
+        self.hosts[host].member.as_mut().map(input);
+        while let Some(action) = self.hosts[host].member.as_mut().and_then(Member::poll_action) {
+            match action {
+                Action::Connect => self.schedule(Time::from_millis(50), Event::Dial(host)),
+                Action::Disconnect => self.hang_up(host),
+                Action::Send(report) => {
+                    self.bytes += serde_json::to_vec(&report).unwrap().len();
+                    self.post(host, Event::ToCoordinator(host, self.hosts[host].conn.unwrap(), Some(report)));
+                }
+                Action::Start(at) => self.start_workers(host, *at),
+                Action::Stop(_) => self.stop_workers(host),
+                Action::Say(text) => self.hosts[host].said.push(text),
+                Action::Exit(verdict) => {
+                    assert!(self.hosts[host].running.is_none(), "host{host} exits and leaves its workers");
+                    self.hang_up(host);
+                    (self.hosts[host].member, self.hosts[host].verdict) = (None, Some(verdict));
+                    self.gone += 1;
+                }
+            }
+        }
+    }
+
+    fn hang_up(&mut self, host: usize) {
+        if let Some(conn) = self.hosts[host].conn.take() {
+            self.post(host, Event::ToCoordinator(host, conn, None));
+        }
+    }
+
+    fn start_workers(&mut self, host: usize, at: Assignment) {
+        let (nonce, hosts) = self.live.get_or_insert((at.nonce, 0));
+        assert!(*nonce == at.nonce, "host{host} starts attempt {} while another still runs", at.attempt);
+        *hosts += 1;
+        assert!((self.rules.min_hosts..=self.rules.max_hosts).contains(&at.hosts));
+        assert!(at.hosts.is_multiple_of(self.rules.slice_hosts) && at.restarts <= self.rules.max_restarts);
+        self.schedule(self.work, Event::WorkersGone(host, at.attempt, true));
+        let host = &mut self.hosts[host];
+        host.history.push(at.clone());
+        (host.running, host.stopping) = (Some(at), false);
+    }
+
+    /// Half of the time, workers use their whole grace period.
+    fn stop_workers(&mut self, host: usize) {
+        let Some(attempt) = self.hosts[host].running.as_ref().map(|at| at.attempt) else { return };
+        if !std::mem::replace(&mut self.hosts[host].stopping, true) {
+            let delay =
+                if self.random.below(2) == 0 { GRACE } else { Time::from_millis(self.random.below(2000)) };
+            self.schedule(delay, Event::WorkersGone(host, attempt, false));
+        }
+    }
+
+    fn end_workers(&mut self, host: usize) {
+        if self.hosts[host].running.take().is_some() {
+            self.live = self.live.filter(|(_, hosts)| *hosts > 1).map(|(nonce, hosts)| (nonce, hosts - 1));
+        }
+    }
+}
