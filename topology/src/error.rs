@@ -1,6 +1,6 @@
 use crate::Generation;
 
-/// Why a name or a shape describes no TPU topology.
+/// Why a name or a shape describes no TPU topology, or no mesh on it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -28,4 +28,10 @@ pub enum Error {
         /// The largest number allowed.
         most: u32,
     },
+    /// The mesh does not fit the topology.
+    #[error("{0}")]
+    BadMesh(String),
+    /// A job's devices are not those of whole, equal slices.
+    #[error("the job's devices do not form whole slices: {0}")]
+    BadDevices(String),
 }

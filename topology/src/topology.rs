@@ -1,3 +1,5 @@
+use std::fmt;
+
 use crate::{Error, Slice};
 
 /// In a multi-slice job, libtpu numbers slice `s` from `(s + 1)` times this.
@@ -58,6 +60,14 @@ impl Topology {
         (0..self.device_count()).map(|rank| self.device(rank)).collect()
     }
 
+    /// The rank that [`devices`](Self::devices) gives to this place.
+    pub(crate) fn rank_at(&self, slice: u32, coords: [u32; 3], core: u32) -> u32 {
+        let (dims, tile) = (self.slice.dims(), self.slice.host_dims());
+        let host = ravel([0, 1, 2].map(|a| coords[a] / tile[a]), [0, 1, 2].map(|a| dims[a] / tile[a]));
+        let chip = host * self.slice.chips_per_host() + ravel([0, 1, 2].map(|a| coords[a] % tile[a]), tile);
+        slice * self.slice.device_count() + chip * self.slice.generation().devices_per_chip() + core
+    }
+
     fn device(&self, rank: u32) -> Device {
         let (dims, tile) = (self.slice.dims(), self.slice.host_dims());
         let per_chip = self.slice.generation().devices_per_chip();
@@ -66,10 +76,23 @@ impl Topology {
         let chip_at = unravel(rank % self.slice.devices_per_host() / per_chip, tile);
         let coords = [0, 1, 2].map(|axis| host_at[axis] * tile[axis] + chip_at[axis]);
         let core = rank % per_chip;
-        let chip = coords[0] + dims[0] * (coords[1] + dims[1] * coords[2]);
+        let chip = ravel(coords, dims);
         let first_id = if self.slices > 1 { (slice + 1) * SLICE_ID_STRIDE } else { 0 };
         Device { id: first_id + chip * per_chip + core, slice, host, coords, core }
     }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.slices {
+            1 => self.slice.fmt(f),
+            slices => write!(f, "{slices} x {}", self.slice),
+        }
+    }
+}
+
+fn ravel(at: [u32; 3], [x, y, _]: [u32; 3]) -> u32 {
+    at[0] + x * (at[1] + y * at[2])
 }
 
 fn unravel(index: u32, [x, y, _]: [u32; 3]) -> [u32; 3] {
