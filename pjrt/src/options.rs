@@ -11,6 +11,7 @@ const PORTABLE: u32 = 4;
 const OVERRIDES: u32 = 7;
 // Fields of ExecutableBuildOptionsProto.
 const DEVICE_ORDINAL: u32 = 1;
+const DEBUG_OPTIONS: u32 = 3;
 const REPLICAS: u32 = 4;
 const PARTITIONS: u32 = 5;
 const SPMD: u32 = 6;
@@ -117,6 +118,15 @@ impl CompileOptions {
         };
         self.outer.push(OVERRIDES, Message::default().set_bytes(1, name).push(2, &setting));
         self
+    }
+
+    /// Drops one field of XLA's `DebugOptions`, by its number.
+    pub fn without_debug_option(mut self, field: u32) -> Result<Self, Malformed> {
+        if !self.build.bytes(DEBUG_OPTIONS).is_empty() {
+            let mut debug = self.build.message(DEBUG_OPTIONS)?;
+            self.build.set_messages(DEBUG_OPTIONS, [&*debug.clear(&[field])]);
+        }
+        Ok(self)
     }
 
     /// Drops the flags whose names `keep` rejects.

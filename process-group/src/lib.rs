@@ -1,1 +1,55 @@
-//! process-group
+//! Process groups: checks, numbers and records each call, picks its route, and sees that it never hangs.
+//!
+//! A process joins its job as a [`World`] and makes [`Group`]s in it. Host memory goes over the fabric. Device
+//! buffers go through a [`DeviceRoute`], which lowers each call to StableHLO for an [`Executor`]:
+//! [`PjrtExecutor`] for a Rust core (see `examples/pjrt_collectives.rs`), or torch-tpu's from Python.
+//!
+//! ```
+//! use tpu_dist_collectives::{DType, ReduceOp, WorldRank};
+//! use tpu_dist_fabric::{Join, MemoryStore};
+//! use tpu_dist_process_group::{Call, Settings, World};
+//!
+//! let store = MemoryStore::default();
+//! let rank = |rank: u32| {
+//!     let world = World::join(&mut store.clone(), Join::new(WorldRank(rank), 2), Settings::default())?;
+//!     let group = world.group("0", "world", &[WorldRank(0), WorldRank(1)])?;
+//!     let mut bytes = [1 + rank as u8, 10];
+//!     group.run_in_place(Call::all_reduce(DType::U8, &[2], ReduceOp::Sum), &mut bytes)?;
+//!     Ok::<_, tpu_dist_process_group::Error>(bytes)
+//! };
+//! std::thread::scope(|scope| {
+//!     scope.spawn(|| assert_eq!(rank(1).unwrap(), [3, 20]));
+//!     assert_eq!(rank(0).unwrap(), [3, 20]);
+//! });
+//! ```
+
+mod call;
+mod device;
+mod diagnose;
+mod error;
+mod flight;
+mod group;
+mod host;
+mod lane;
+mod messages;
+mod report;
+mod settings;
+mod splits;
+mod stats;
+mod wait;
+mod work;
+mod world;
+
+pub use call::{Call, Item, Kind, Tensors};
+pub use device::{
+    DeviceRoute, Executor, Graph, Operands, Outcome, Packing, PjrtExecutor, Promise, Slot, dump_module,
+};
+pub use error::{Error, Result};
+pub use group::Group;
+pub use host::Memory;
+pub use messages::Message;
+pub use report::report;
+pub use settings::{Frontend, Handshake, Settings, Subgroups};
+pub use stats::stats;
+pub use work::Work;
+pub use world::World;

@@ -23,6 +23,9 @@ const WORDS: [&str; 8] = [
     "tpu_custom_call",
 ];
 
+/// `xla_cpu_experimental_ynn_fusion_type`. The core's default lists kinds of fusion that the engine is too old for.
+const FUSION_TYPES: u32 = 422;
+
 /// # Safety
 /// `client` must be a live client of the engine.
 unsafe fn on_engine(
@@ -100,7 +103,7 @@ pub(crate) unsafe fn compile(args: &mut sys::PJRT_Client_Compile_Args) -> Result
     let given = CompileOptions::parse(options)?;
     let options = given
         .clone()
-        .portable()
+        .portable().without_debug_option(FUSION_TYPES)?
         .retain_flags(|name| !name.starts_with("xla_tpu_") && !name.starts_with("xla_jf_"))?;
     let mentions = |word: &&str| memchr::memmem::find(code, word.as_bytes()).is_some();
     let module = match format {

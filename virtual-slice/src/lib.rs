@@ -20,6 +20,7 @@ mod ffi;
 mod hlo;
 mod job;
 mod plan;
+mod quiet;
 mod rewrite;
 mod serve;
 mod table;

@@ -12,7 +12,12 @@ use crate::{Result, compile, devices, execute, ffi};
 /// OpenXLA's CPU plugin.
 pub(crate) fn engine() -> Result<Plugin> {
     fn load() -> Result<Plugin> {
-        let engine = Plugin::load(required("TPU_DIST_VIRTUAL_ENGINE")?)?;
+        let path = required("TPU_DIST_VIRTUAL_ENGINE")?;
+        let engine = Plugin::load(&path)?;
+        if std::env::var_os("TPU_DIST_VIRTUAL_VERBOSE").is_none() {
+            // An engine that cannot be quietened still works.
+            let _ = crate::quiet::silence(path.as_ref());
+        }
         ffi::register(engine)?;
         Ok(engine)
     }

@@ -1,0 +1,75 @@
+//! The executor for a core that speaks PJRT itself.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tpu_dist_collectives::{DeviceId, Module, TensorType};
+use tpu_dist_fabric::TICK;
+use tpu_dist_pjrt::{Buffer, Client, CompileOptions, Executable, Program};
+
+use super::Executor;
+use crate::{Error, Result};
+
+/// Runs modules through a PJRT client that drives one device.
+pub struct PjrtExecutor {
+    client: Client,
+    assignment: Vec<DeviceId>,
+    position: u32,
+    last_result: Mutex<Option<Arc<Buffer>>>,
+}
+
+impl PjrtExecutor {
+    /// Assigns the job's devices in the order of their ids.
+    pub fn new(client: Client) -> Result<Self> {
+        let mut assignment: Vec<DeviceId> = client.devices()?.iter().map(|device| device.id).collect();
+        assignment.sort_unstable();
+        let position = match &client.local_devices()?[..] {
+            [own] => assignment.partition_point(|&id| id < own.id) as u32,
+            several => {
+                return Err(Error::Invalid(format!(
+                    "a rank drives one device, but this client has {}",
+                    several.len()
+                )));
+            }
+        };
+        Ok(Self { client, assignment, position, last_result: Mutex::new(None) })
+    }
+}
+
+impl Executor for PjrtExecutor {
+    type Buffer = Arc<Buffer>;
+    type Program = Executable;
+
+    fn position(&self) -> Result<u32> {
+        Ok(self.position)
+    }
+
+    fn compile(&self, module: &Module) -> Result<Executable> {
+        Ok(self
+            .client
+            .compile(Program::Mlir(module.text.as_bytes()), &CompileOptions::spmd(&self.assignment))?)
+    }
+
+    fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Arc<Buffer>> {
+        Ok(Arc::new(self.client.upload(0, ty, bytes)?))
+    }
+
+    fn run(&self, program: &Executable, inputs: &[&Arc<Buffer>]) -> Result<Vec<Arc<Buffer>>> {
+        let results = program.run(&[inputs.iter().map(|&input| &**input).collect()])?;
+        let results: Vec<_> = results.into_iter().flatten().map(Arc::new).collect();
+        *self.last_result.lock() = results.first().cloned();
+        Ok(results)
+    }
+
+    fn watch(&self, result: &Arc<Buffer>) -> Box<dyn Fn() -> Result<bool> + Send + Sync> {
+        let result = result.clone();
+        Box::new(move || Ok(result.is_ready()?))
+    }
+
+    fn drain(&self) {
+        let last = self.last_result.lock().clone();
+        while last.as_ref().is_some_and(|result| matches!(result.is_ready(), Ok(false))) {
+            std::thread::sleep(TICK);
+        }
+    }
+}
