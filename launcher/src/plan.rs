@@ -67,7 +67,7 @@ impl Plan {
             (None, None) => DEFAULT_GRACE,
         };
         let cpus = flags.numa_binding.map(|mode| binding::choose(mode, &devices.numa_nodes(), &mut notes));
-        Ok(Self {
+        let plan = Self {
             stop_signals: stop_signals(&flags.signals_to_handle)?,
             cpus: cpus.unwrap_or_default(),
             role: flags.role.clone(),
@@ -82,7 +82,8 @@ impl Plan {
             logs,
             grace,
             notes,
-        })
+        };
+        plan.check_worker_env().map(|()| plan)
     }
 
     /// How this host introduces itself.

@@ -33,7 +33,8 @@ pub async fn connect(
                             fatal => fatal,
                         }
                     })?;
-                if endpoint.is_loopback() && contact.addr.is_loopback() {
+                // The door is open at that address only.
+                if endpoint.is_loopback() {
                     contact.addr = source;
                 }
                 let serving = site.take_office(None, None)?;

@@ -1,7 +1,7 @@
 //! Cuts a stream of bytes into lines and the states of progress bars. Bytes are never decoded or changed.
 
 /// A longer line is cut into pieces of this size, each with its label.
-pub const MAX_LINE_BYTES: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Piece {
@@ -62,7 +62,7 @@ impl Splitter {
         }
     }
 
-    pub fn is_unshown(&self) -> bool {
+    fn is_unshown(&self) -> bool {
         !self.pending.is_empty() && !self.shown
     }
 

@@ -45,12 +45,14 @@ pub struct Tail {
     lines: VecDeque<Vec<u8>>,
     /// When the last traceback began, and how many lines have come since, its first included.
     traceback: Option<(SystemTime, usize)>,
+    /// It had torch's label, which only an exception that nothing caught gets.
+    pub uncaught: bool,
 }
 
 impl Tail {
-    fn push(&mut self, line: &[u8]) {
+    fn push(&mut self, line: &[u8], labelled: bool) {
         if line.starts_with(b"Traceback (most recent call last)") || line.starts_with(b"Fatal Python error") {
-            self.traceback = Some((SystemTime::now(), 0));
+            (self.traceback, self.uncaught) = (Some((SystemTime::now(), 0)), labelled);
         }
         self.traceback.iter_mut().for_each(|(_, lines)| *lines += 1);
         let mut kept = if self.lines.len() == TAIL_LINES {
@@ -148,10 +150,11 @@ impl Flow {
     fn emit(&mut self, piece: Piece, text: &[u8]) {
         let Sinks { stream, label, torch_label, filtered, console: shown, .. } = &mut self.sinks;
         let bare = text.strip_prefix(torch_label.as_bytes()).unwrap_or(text);
+        let labelled = bare.len() < text.len();
         let text = if label == torch_label { bare } else { text };
         if piece == Piece::Line {
             if *stream == Stream::Stderr {
-                self.tail.lock().push(bare);
+                self.tail.lock().push(bare, labelled);
             }
             let contains =
                 |filter: &String| text.windows(filter.len()).any(|window| window == filter.as_bytes());

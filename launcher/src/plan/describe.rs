@@ -1,4 +1,4 @@
-//! `--dry-run`.
+//! The job as it would run if every host came, for `--dry-run` and for early checks.
 
 use std::fmt::Write;
 use std::net::Ipv4Addr;
@@ -88,6 +88,12 @@ impl Plan {
         Ok(text)
     }
 
+    /// Finds now what would otherwise fail every attempt, such as a base port that is too high.
+    pub(super) fn check_worker_env(&self) -> Result<()> {
+        let paths = AttemptPaths { logs: None, flight: Default::default() };
+        self.worker_env(&self.expected_assignment(), &paths, self.devices.workers - 1).map(drop)
+    }
+
     fn expected_assignment(&self) -> Assignment {
         let (hosts, workers, per_slice) =
             (self.meeting.size.max, self.devices.workers, self.devices.slice_hosts());
@@ -98,14 +104,15 @@ impl Plan {
             Seat::Free { hint } => hint.unwrap_or(0),
         };
         let group_rank = group_rank.min(hosts - 1);
-        let listed = self.env.list("TPU_WORKER_HOSTNAMES");
+        let listed = &self.meeting.slice_names;
+        let is_listed = listed.len() == per_slice as usize && !listed.iter().any(|name| name.contains(':'));
         let name = |node: u32| match self.meeting.names.get(node as usize) {
             _ if hosts == 1 => Ipv4Addr::LOCALHOST.to_string(),
-            Some(name) => name.clone(),
-            None if node / per_slice == group_rank / per_slice && listed.len() == per_slice as usize => {
+            Some(name) if !name.contains(':') => name.clone(),
+            _ if node / per_slice == group_rank / per_slice && is_listed => {
                 listed[(node % per_slice) as usize].clone()
             }
-            None => format!("<host {node}>"),
+            _ => format!("<host {node}>"),
         };
         let (master_addr, master_port) = match &self.meeting.backend {
             Backend::BuiltIn { endpoint, .. } => (endpoint.host.clone(), endpoint.port),

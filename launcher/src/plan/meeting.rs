@@ -55,6 +55,7 @@ pub struct Meeting {
     /// Where the layout came from, and the host names that it gave.
     pub platform: Option<&'static str>,
     pub names: Vec<String>,
+    pub slice_names: Vec<String>,
 }
 
 fn backend_name(flags: &Flags) -> Result<&'static str> {
@@ -182,12 +183,17 @@ impl Meeting {
         };
         ensure!(run_id.len() <= MAX_RUN_ID_BYTES, "--rdzv-id is longer than {MAX_RUN_ID_BYTES} bytes");
         let local_addr = flags.local_addr.as_deref().map(|host| Endpoint::parse(host, 0)).transpose();
+        let local_addr = local_addr.context("--local-addr")?;
+        if size.max == 1 && local_addr.as_ref().is_some_and(|addr| !addr.is_loopback()) {
+            notes.push("a job of one host stays on loopback, so it has no use for --local-addr".to_owned());
+        }
         let own_entry = found.slice.worker.and_then(|worker| found.slice.hosts.get(worker as usize));
         Ok(Self {
-            local_addr: local_addr.context("--local-addr")?.map(|endpoint| endpoint.host),
+            local_addr: local_addr.map(|endpoint| endpoint.host),
             platform_name: own_entry.filter(|_| per_slice > 1 && !devices.is_virtual).cloned(),
             platform: cluster.map(|cluster| cluster.platform),
             names: cluster.map(|cluster| cluster.names.clone()).unwrap_or_default(),
+            slice_names: found.slice.hosts.clone(),
             size,
             backend,
             conf,

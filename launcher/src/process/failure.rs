@@ -31,12 +31,15 @@ pub fn examine(exit: Exit, ended: SystemTime, error_file: Option<&Path>, stderr:
         let trace = stderr.text(recent.is_some());
         let exception =
             trace.lines().skip(1).find(|line| recent.is_some() && !line.is_empty() && !line.starts_with(' '));
-        // Python ends an uncaught exception with an exit code, so one that died by a signal had survived it.
-        let at = recent.filter(|_| matches!(exit, Exit::Code(_))).map_or(ended, |at| at.min(ended));
+        // A worker that a signal ended may have logged an exception and carried on.
+        let fatal = matches!(exit, Exit::Code(_)) || stderr.uncaught;
+        let at = recent.filter(|_| fatal).unwrap_or(ended);
         Evidence { at, message: exception.unwrap_or_default().to_owned(), trace }
     });
     let message = evidence.message.chars().take(MAX_MESSAGE_CHARS).collect();
-    Evidence { message, trace: tail(&evidence.trace, MAX_TRACE_BYTES).to_owned(), ..evidence }
+    let trace = tail(&evidence.trace, MAX_TRACE_BYTES).to_owned();
+    // A file server's clock may be ahead of ours.
+    Evidence { at: evidence.at.min(ended), message, trace }
 }
 
 /// What torch's `@record` wrote, if it can be read.

@@ -158,16 +158,18 @@ impl Attempt {
     /// Notes who has ended, and says whether any descendant is left.
     fn reap(&mut self) -> bool {
         let (ended, any_left) = tree::reap();
+        let mut any_failed = false;
         for (pid, exit) in ended {
-            let Some(index) =
-                self.workers.iter().position(|worker| worker.pid == pid && worker.ended.is_none())
-            else {
-                continue;
-            };
-            self.workers[index].ended = Some((exit, SystemTime::now()));
-            if let Some(failure) = self.failure(&self.workers[index]).filter(|_| !self.cut_short) {
-                self.fail(failure);
+            if let Some(worker) =
+                self.workers.iter_mut().find(|worker| worker.pid == pid && worker.ended.is_none())
+            {
+                worker.ended = Some((exit, SystemTime::now()));
+                any_failed |= exit != Exit::Code(0);
             }
+        }
+        if any_failed && !self.cut_short {
+            let failures = self.workers.iter().filter_map(|worker| self.failure(worker));
+            failures.min_by_key(|failure| failure.at).into_iter().for_each(|first| self.fail(first));
         }
         // What the workers leave behind gets the same notice and the same grace as they would.
         if any_left && self.alive().next().is_none() {

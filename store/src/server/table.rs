@@ -16,13 +16,15 @@ const ENTRY_OVERHEAD: usize = 64;
 const NOT_READY: u8 = 1;
 const WAIT_CANCELED: u8 = 1;
 
+/// It sleeps on one key at a time, with the count that the key must reach if it is a barrier's.
+type Waiter = (Arc<Notify>, Option<i64>);
+
 #[derive(Default)]
 pub(super) struct Table {
     values: HashMap<Bytes, Bytes>,
     /// No queue in here is empty.
     queues: HashMap<Bytes, VecDeque<Bytes>>,
-    /// Each waiter sleeps on one key, with the count that the key must reach if it is a barrier's.
-    waiters: HashMap<Bytes, Vec<(Arc<Notify>, Option<i64>)>>,
+    waiters: HashMap<Bytes, Vec<Waiter>>,
     bytes: usize,
 }
 
@@ -154,7 +156,11 @@ impl Table {
 
     /// The number under `key`: zero if it is missing, and `None` if it is something else.
     fn counter(&self, key: &Bytes) -> Option<i64> {
-        self.values.get(key).map_or(Some(0), |value| str::from_utf8(value).ok()?.trim().parse().ok())
+        let Some(value) = self.values.get(key).map(|value| value.trim_ascii_start()) else { return Some(0) };
+        // Like torch, read the number that the value starts with.
+        let sign = usize::from(matches!(value.first(), Some(b'-' | b'+')));
+        let digits = value[sign..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        str::from_utf8(&value[..sign + digits]).ok()?.parse().ok()
     }
 
     fn add(&mut self, key: Bytes, delta: i64) -> io::Result<i64> {

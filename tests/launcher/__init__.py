@@ -1,0 +1,1 @@
+"""tpurun, tested from outside as a user runs it."""

@@ -1,0 +1,200 @@
+"""Three hosts in network namespaces train with checkpoints while workers, hosts, links and etcd fail."""
+
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+from .etcd import Etcd
+from .harness import HERE, PUPPET, TOKEN, Lab, alive, column, require, until
+
+TRAIN = HERE / "workers" / "train.py"
+BACKEND = "tpu_dist" if importlib.util.find_spec("tpu_dist") else "gloo"
+STEPS = 30
+SWITCH = "10.77.0.254"
+# Longer than on loopback, because three interpreters may be importing torch on two cores.
+CONF = "keep_alive_interval=0.5,keep_alive_max_attempt=8,heartbeat_timeout=1"
+
+
+class Network:
+    """Hosts 0 to 2 on a switch. Every part is in a namespace of its own, with no way out and no DNS."""
+
+    def __init__(self):
+        self.tool = require("ip")
+        self.names = {place: f"tpurun-{os.getpid()}-{place}" for place in ("switch", 0, 1, 2)}
+
+    def ip(self, place, words):
+        subprocess.run([self.tool, "-n", self.names[place], *words.split()], check=True, timeout=30)
+
+    def build(self):
+        for place, name in self.names.items():
+            made = subprocess.run(
+                [self.tool, "netns", "add", name], capture_output=True, text=True, timeout=30
+            )
+            if made.returncode:
+                pytest.skip(f"no privilege to make network namespaces: {made.stderr}")
+            self.ip(place, "link set lo up")
+        self.ip("switch", "link add name switch up type bridge")
+        self.ip("switch", f"address add {SWITCH}/24 dev switch")
+        for host in range(3):
+            self.ip("switch", f"link add port{host} up type veth peer name eth0 netns {self.names[host]}")
+            self.ip(host, f"address add 10.77.0.{host + 1}/24 dev eth0")
+            self.ip(host, f"address add fd77::{host + 1}/64 dev eth0 nodad")
+            self.ip(host, "link set eth0 up")
+            self.plug(host)
+
+    def plug(self, host):
+        self.ip("switch", f"link set port{host} master switch")
+
+    def unplug(self, host):
+        """Its packets vanish, and neither side is told."""
+        self.ip("switch", f"link set port{host} nomaster")
+
+    def inside(self, place):
+        return [self.tool, "netns", "exec", self.names[place]]
+
+    def remove(self):
+        for name in self.names.values():
+            subprocess.run([self.tool, "netns", "delete", name], capture_output=True, timeout=30)
+
+
+@pytest.fixture(scope="module")
+def shared_network():
+    network = Network()
+    try:
+        network.build()
+        yield network
+    finally:
+        network.remove()
+
+
+@pytest.fixture
+def network(shared_network):
+    for host in range(3):
+        shared_network.plug(host)
+    return shared_network
+
+
+class Training:
+    def __init__(self, lab, network, flags):
+        self.lab, self.network, self.flags = lab, network, flags
+        self.hosts, self.workers, self.allowed = {}, {}, 0
+        (lab.folder / "allowed").write_text("0")
+        for host in range(3):
+            self.boot(host)
+
+    def boot(self, host):
+        flags = f"--shutdown-timeout 1 --max-restarts 3 {self.flags.format(host=host)}"
+        env = {"TPU_DIST_TOKEN": TOKEN, "GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": 1}
+        program = [TRAIN, BACKEND, self.lab.folder, STEPS]
+        self.hosts[host] = self.lab.tpurun(flags, *program, inside=self.network.inside(host), env=env)
+
+    def resumes(self, hosts, restarts):
+        """Waits for a new attempt on these hosts, checks that no older worker lives, and trains a little."""
+        earlier = [worker["pid"] for worker in self.workers.values()]
+        pattern = rf"resumed: world {len(hosts)} restarts {restarts} rank (\d+) step (\d+) pid (\d+)\n"
+        for host in hosts:
+            rank, step, pid = map(int, self.hosts[host].expect(pattern)[-1])
+            assert step == self.allowed // 4 * 4
+            self.workers[host] = {"rank": rank, "pid": pid}
+        assert not any(map(alive, earlier))
+        self.advance(self.allowed + 5, hosts)
+
+    def advance(self, step, hosts):
+        self.allowed = step
+        (self.lab.folder / "allowed").write_text(str(step))
+        for host in hosts:
+            self.hosts[host].expect(f"step {step} loss")
+
+    def power_off(self, host):
+        self.network.unplug(host)
+        self.hosts[host].kill()
+
+    def final_loss(self, hosts):
+        self.advance(STEPS, hosts)
+        [loss] = {re.findall(rf"step {STEPS} loss (.*)", self.hosts[host].finish().out)[-1] for host in hosts}
+        return float(loss)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(shared_network, tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("undisturbed"))
+    try:
+        training = Training(lab, shared_network, "--nnodes 3 --node-rank {host} --master-addr 10.77.0.1")
+        return pytest.approx(training.final_loss(range(3)), rel=1e-9)
+    finally:
+        lab.close()
+
+
+def test_static_rendezvous(lab, undisturbed, network):
+    training = Training(
+        lab, network, f"--nnodes 3 --node-rank {{host}} --master-addr 10.77.0.1 --rdzv-conf {CONF}"
+    )
+    training.resumes([0, 1, 2], restarts=0)
+    os.kill(training.workers[0]["pid"], signal.SIGKILL)
+    training.resumes([0, 1, 2], restarts=1)
+
+    training.hosts[1].kill()
+    training.boot(1)
+    training.resumes([0, 1, 2], restarts=2)
+
+    network.unplug(2)
+    training.hosts[2].expect("lost the coordinator")
+    training.hosts[0].expect("waiting for node rank 2")
+    network.plug(2)
+    training.resumes([0, 1, 2], restarts=3)
+    assert training.final_loss([0, 1, 2]) == undisturbed
+
+
+def test_c10d_rendezvous(lab, undisturbed, network):
+    training = Training(
+        lab, network, f"--nnodes 2:3 --rdzv-backend c10d --rdzv-endpoint 10.77.0.1 --rdzv-conf {CONF}"
+    )
+    training.resumes([0, 1, 2], restarts=0)
+    os.kill(training.workers[1]["pid"], signal.SIGKILL)
+    training.resumes([0, 1, 2], restarts=1)
+
+    network.unplug(1)
+    training.resumes([0, 2], restarts=2)
+    training.power_off(2)
+    training.hosts[0].expect("restart 3 of 3")
+    network.plug(1)
+    training.resumes([0, 1], restarts=3)
+    assert training.final_loss([0, 1]) == undisturbed
+
+
+def test_etcd_rendezvous(lab, undisturbed, network):
+    etcd = Etcd(lab, host=SWITCH, inside=network.inside("switch")).ready()
+    flags = f"--nnodes 2:3 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --rdzv-conf {CONF},ttl=6"
+    training = Training(lab, network, flags)
+    training.resumes([0, 1, 2], restarts=0)
+    etcd.restart()
+    os.kill(training.workers[2]["pid"], signal.SIGKILL)
+    training.resumes([0, 1, 2], restarts=1)
+
+    # Rank 0 is on the coordinator's host, whose loss only etcd can make good.
+    coordinator, second, third = sorted(range(3), key=lambda host: training.workers[host]["rank"])
+    network.unplug(coordinator)
+    training.resumes([second, third], restarts=2)
+    training.hosts[third].kill()
+    network.plug(coordinator)
+    training.resumes([coordinator, second], restarts=3)
+    assert training.final_loss([coordinator, second]) == undisturbed
+
+
+def test_without_its_coordinator_a_built_in_job_stops_and_says_why(lab, network):
+    flags = "--nnodes 1:3 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint [fd77::1]"
+    flags += f" --rdzv-conf {CONF},read_timeout=1"
+    hosts = [lab.tpurun(flags, PUPPET, "wait", inside=network.inside(host)) for host in range(3)]
+    workers = [host.workers(1)[0] for host in hosts]
+    assert column(workers, "MASTER_ADDR") == ["fd77::1"] * 3
+    assert [worker["TPU_DIST_ADDR"] for worker in workers] == ["fd77::1", "fd77::2", "fd77::3"]
+    network.unplug(0)
+    for host in hosts[1:]:
+        assert re.search(
+            r"gave up after 1 s of waiting for the coordinator.*\[fd77::1\]:29400", host.finish(1).err
+        )
+    until(lambda: not any(alive(worker["pid"]) for worker in workers), lambda: "the first workers to end")
