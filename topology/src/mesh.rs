@@ -18,6 +18,30 @@ pub struct Mesh {
 }
 
 impl Mesh {
+    /// The slices that it lies on.
+    pub fn topology(&self) -> Topology {
+        self.topology
+    }
+
+    /// The rings of one axis, as ranks in ring order.
+    ///
+    /// # Panics
+    /// If the mesh has no such axis.
+    pub fn rings(&self, axis: usize) -> Vec<Vec<u32>> {
+        let (size, stride) = (self.axes[axis].size as usize, self.stride(axis));
+        let blocks = self.ranks.chunks(size * stride);
+        blocks
+            .flat_map(|block| {
+                (0..stride).map(|first| block[first..].iter().step_by(stride).copied().collect())
+            })
+            .collect()
+    }
+
+    /// How far apart ring neighbours are in the row-major lists.
+    pub(crate) fn stride(&self, axis: usize) -> usize {
+        self.axes[axis + 1..].iter().map(|later| later.size as usize).product()
+    }
+
     /// The rank at each place of the mesh, row-major.
     pub fn ranks(&self) -> &[u32] {
         &self.ranks

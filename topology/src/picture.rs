@@ -4,7 +4,8 @@ use crate::mesh::axis_name;
 use crate::{Device, Generation, Mesh};
 
 /// Colours that stay distinct for colour-blind readers. Rings take them in turn.
-const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"];
+const COLOURS: [&str; 8] =
+    ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"];
 /// Lengths in pixels.
 const PITCH: f64 = 64.0;
 const RADIUS: f64 = 13.0;
@@ -141,7 +142,7 @@ impl Mesh {
 
     fn draw_rings(&self, cards: &Cards, axis: usize) -> String {
         let size = self.axes[axis].size as usize;
-        let stride: usize = self.axes[axis + 1..].iter().map(|later| later.size as usize).product();
+        let stride = self.stride(axis);
         let crowded = cards.slices * self.topology.slice().device_count() > MAX_BUSY_DEVICES;
         let (mut arrows, mut circles) = (String::new(), String::new());
         for (index, device) in self.devices.iter().enumerate().filter(|(_, d)| d.slice < cards.slices) {

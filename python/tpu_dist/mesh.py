@@ -1,0 +1,71 @@
+"""Device meshes that follow the links of a slice."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpu_dist import _core, _native
+
+
+def topology_aware_mesh(
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    dcn_mesh_shape: Sequence[int] | None = None,
+    allow_split_physical_axes: bool = False,
+    contiguous_submeshes: bool = False,
+    traffic: Sequence[float] | None = None,
+    twisted: bool = False,
+) -> torch.Tensor:
+    """Returns the world's ranks as an int64 tensor of `mesh_shape`, laid out along the links.
+
+    Every rank must call it, since the ranks tell each other which devices they drive.
+
+    Args:
+        device_type: Taken as torch-tpu takes it. The layout always follows the job's TPU devices.
+        mesh_shape: The size of each axis over the whole job, from the quietest to the busiest.
+        dcn_mesh_shape: How many slices each axis spans. By default the quietest axes span them.
+        allow_split_physical_axes: Has no effect: physical axes are split wherever that is better.
+        contiguous_submeshes: Has no effect: a process drives one device, which is always contiguous.
+        traffic: The relative traffic of each axis. It replaces the order of `mesh_shape`.
+        twisted: Whether the slice is a twisted torus, which its devices do not report.
+
+    Raises:
+        ValueError: If the shapes do not fit the job, or its devices do not form whole slices.
+    """
+    if not dist.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group() before topology_aware_mesh")
+    devices: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(devices, _core.own_device())
+    plan = _native.plan_job_mesh(devices, twisted, mesh_shape, dcn_mesh_shape, traffic)
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return torch.tensor(plan.ranks, dtype=torch.int64, device="cpu").reshape(tuple(mesh_shape))
+
+
+def init_device_mesh(
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    mesh_dim_names: Sequence[str] | None = None,
+    dcn_mesh_shape: Sequence[int] | None = None,
+    traffic: Sequence[float] | None = None,
+    twisted: bool = False,
+) -> DeviceMesh:
+    """Returns a `DeviceMesh` on the layout of `topology_aware_mesh`. Its groups keep the ring order.
+
+    Like torch's function of this name, it starts the default process group if there is none.
+    """
+    names = None if mesh_dim_names is None else tuple(mesh_dim_names)
+    if names is not None and not len(set(names)) == len(names) == len(mesh_shape):
+        raise ValueError(f"mesh_dim_names needs a distinct name for each of {len(mesh_shape)} axes: {names}")
+    if not dist.is_initialized():
+        dist.init_process_group()
+    ranks = topology_aware_mesh(
+        device_type, mesh_shape, dcn_mesh_shape=dcn_mesh_shape, traffic=traffic, twisted=twisted
+    )
+    return DeviceMesh(device_type, ranks, mesh_dim_names=names, preserve_rank_order=True)
