@@ -12,8 +12,8 @@ from tpu_dist import _core, _native
 
 
 def topology_aware_mesh(
-    device_type: str,
-    mesh_shape: Sequence[int],
+    device_type: str | Sequence[int] = "tpu",
+    mesh_shape: Sequence[int] | None = None,
     *,
     dcn_mesh_shape: Sequence[int] | None = None,
     allow_split_physical_axes: bool = False,
@@ -26,7 +26,8 @@ def topology_aware_mesh(
     Every rank must call it, since the ranks tell each other which devices they drive.
 
     Args:
-        device_type: Taken as torch-tpu takes it. The layout always follows the job's TPU devices.
+        device_type: May be left out, as in `torch.tpu.distributed.topology_aware_mesh((2, 8))`. The
+            layout always follows the job's TPU devices.
         mesh_shape: The size of each axis over the whole job, from the quietest to the busiest.
         dcn_mesh_shape: How many slices each axis spans. By default the quietest axes span them.
         allow_split_physical_axes: Has no effect: physical axes are split wherever that is better.
@@ -37,6 +38,10 @@ def topology_aware_mesh(
     Raises:
         ValueError: If the shapes do not fit the job, or its devices do not form whole slices.
     """
+    if mesh_shape is None:
+        if isinstance(device_type, str):
+            raise TypeError("topology_aware_mesh needs a mesh_shape")
+        mesh_shape = device_type
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group() before topology_aware_mesh")
     devices: list[Any] = [None] * dist.get_world_size()

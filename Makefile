@@ -1,0 +1,27 @@
+# Every target sets up what it needs, in .venv and target.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+# Importing torch loads libtpu, which would otherwise ask a cloud metadata server where it is.
+export TPU_SKIP_MDS_QUERY := 1
+
+.PHONY: setup build demo test lint bench wheel lock
+
+setup: .venv/installed build
+
+.venv/installed: requirements.lock pyproject.toml scripts/system-packages.sh
+	scripts/system-packages.sh
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirements requirements.lock
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	touch $@
+
+build: .venv/installed
+	$(BIN)/python python/build_native.py
+
+demo: setup
+	$(BIN)/tpurun --virtual v5e:2x2 examples/train_gpt.py
+
+lock:
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip compile --quiet --no-header --no-annotate --all-extras --group dev --output-file requirements.lock pyproject.toml

@@ -1,0 +1,48 @@
+"""The distributed half of PyTorch on TPUs.
+
+A training program need not import this package: `torch.distributed` finds the `tpu_dist` backend by itself.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpu_dist._errors import CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
+    from tpu_dist._regions import spmd_safe
+    from tpu_dist._stats import stats
+    from tpu_dist._world import save_flight_record
+    from tpu_dist.mesh import init_device_mesh, topology_aware_mesh
+
+__all__ = [
+    "CollectiveMismatchError",
+    "CollectiveTimeoutError",
+    "PeerLostError",
+    "init_device_mesh",
+    "save_flight_record",
+    "spmd_safe",
+    "stats",
+    "topology_aware_mesh",
+]
+
+# Loaded on first use: torch imports this package as it starts, and the command line needs no torch.
+_HOMES = {
+    "CollectiveMismatchError": "_errors",
+    "CollectiveTimeoutError": "_errors",
+    "PeerLostError": "_errors",
+    "init_device_mesh": "mesh",
+    "save_flight_record": "_world",
+    "spmd_safe": "_regions",
+    "stats": "_stats",
+    "topology_aware_mesh": "mesh",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpu_dist' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"tpu_dist.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,127 @@
+"""Everything that works around a particular version of torch."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+NAME = "tpu_dist"
+_probe = threading.local()
+
+
+def failable(settled: torch.futures.Future[Any]) -> torch.futures.Future[Any]:
+    """A future that fails if `settled` is given an exception as its value.
+
+    On 2.15, DDP crashes on a future that was failed with `set_exception`, but not on one whose callback raised.
+    """
+
+    def unwrap(future: torch.futures.Future[Any]) -> Any:
+        value = future.value()
+        if isinstance(value, Exception):
+            raise value
+        return value
+
+    return settled.then(unwrap)
+
+
+def answer_probe(work: dist.Work) -> bool:
+    """Whether `get_future` was called only to find `work` behind its C++ holder."""
+    asked = getattr(_probe, "found", None)
+    if asked is not None:
+        asked.append(work)
+    return asked is not None
+
+
+def _behind(holder: dist.Work) -> dist.Work | None:
+    _probe.found = found = []  # type: ignore[var-annotated]
+    try:
+        holder.get_future()
+    except RuntimeError:
+        pass  # Another backend's work, with no future.
+    finally:
+        _probe.found = None
+    return found[0] if found else None
+
+
+def _forward_work_method(name: str) -> None:
+    original = getattr(dist.Work, name)
+
+    def method(self: dist.Work) -> Any:
+        ours = _behind(self) if type(self) is dist.Work else None
+        return original(self) if ours is None else getattr(ours, name)()
+
+    setattr(dist.Work, name, method)
+
+
+def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces `owner.name` with a function that gets the original as its first argument."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(
+            owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        )
+
+    return install
+
+
+def _is_ours(group: dist.ProcessGroup) -> bool:
+    return any(group._get_backend(device).name() == NAME for device in group._device_types)
+
+
+@functools.cache
+def mend_torch() -> None:
+    """Fills in what 2.15 does not pass on to a backend written in Python. Other backends behave as before."""
+    # The holder that C++ wraps our Work in forwards only `wait` and `get_future`.
+    for name in ("is_completed", "is_success", "exception", "result", "_source_rank"):
+        _forward_work_method(name)
+    if torch.__version__ >= "2.16":
+        return
+
+    @_wrap(dist.ProcessGroup, "split_group")
+    def split_group(
+        original: Any, group: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> Any:
+        # A backend that answers None for a rank outside the new group crashes the process.
+        return (
+            None if group.rank() not in ranks and _is_ours(group) else original(group, ranks, *args, **kwargs)
+        )
+
+    @_wrap(dist.ProcessGroup, "gather_single")
+    def gather_single(original: Any, group: dist.ProcessGroup, output: Any, tensor: Any, opts: Any) -> Any:
+        backend: Any = group._get_backend(tensor.device)
+        return (
+            backend.gather_single(output, tensor, opts)
+            if backend.name() == NAME
+            else original(group, output, tensor, opts)
+        )
+
+
+def become_default() -> None:
+    """Makes a group with no backend named ours, for CPU tensors too. torch would set up the accelerator only."""
+
+    @_wrap(c10d, "_new_process_group_helper")
+    def helper(
+        original: Any, size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        backend = dist.Backend(NAME) if backend == dist.Backend.UNDEFINED else backend
+        return original(size, rank, ranks, backend, *args, **kwargs)
+
+
+def description_of(group_name: str) -> str:
+    """A group's `group_desc`, which torch sets only after it has made the backend."""
+    try:
+        description = c10d._resolve_process_group(c10d.GroupName(group_name)).group_desc
+    except RuntimeError:
+        return group_name
+    return group_name if description in ("", "undefined") else description
+
+
+def premul_factor(op: dist.ReduceOp) -> float:
+    """The only way to read it from Python is the op's pickled state."""
+    factor: Any = op.__getstate__()[1]  # type: ignore[index]
+    return float(factor)

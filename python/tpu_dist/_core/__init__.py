@@ -1,0 +1,22 @@
+"""The bridge to torch-tpu. Only `seams` names its private modules."""
+
+from typing import Any
+
+
+def own_device() -> dict[str, Any]:
+    """This rank's device: its `id`, `kind`, `coords`, `core` and `slice`."""
+    import torch
+
+    if not hasattr(torch, "tpu"):
+        raise RuntimeError("there is no tpu device: run on a TPU, or under `tpurun --virtual SLICE`")
+    from tpu_dist._core import seams
+
+    seams.start_runtime()
+    attributes = seams.device_ops._get_local_device_attributes()
+    return {
+        "id": seams.distributed.global_device_id(),
+        "kind": attributes["device_kind"],
+        "coords": list(attributes["coords"]),
+        "core": attributes.get("core_on_chip", 0),
+        "slice": attributes.get("slice_index", 0),
+    }

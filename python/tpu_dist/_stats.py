@@ -1,0 +1,35 @@
+"""This process's counters."""
+
+import ctypes
+import os
+
+from tpu_dist import _native
+
+
+class _Traffic(ctypes.Structure):
+    _fields_ = (("tcp_bytes", ctypes.c_uint64), ("dcn_bytes", ctypes.c_uint64))
+
+
+def _virtual_traffic() -> _Traffic:
+    """What the virtual slice has sent for the device. It is a library of its own, with its own counts."""
+    try:
+        read = ctypes.CDLL(os.environ["TPU_LIBRARY_PATH"], mode=os.RTLD_NOLOAD).tpu_dist_virtual_traffic
+    except (KeyError, OSError, AttributeError):
+        return _Traffic()
+    read.restype = _Traffic
+    traffic: _Traffic = read()
+    return traffic
+
+
+def stats() -> dict[str, int]:
+    """Counts since the process started.
+
+    `device_calls` and `host_calls` are calls by route. `modules_compiled` is the skinny modules.
+    `graphs_fused` and `graphs_split` are compiled graphs that hold collectives. `votes_won` and `votes_lost`
+    are calls that asked for the device. `tcp_bytes` is the payload sent to other hosts, and `dcn_bytes` the
+    part of it that went to other slices; what a real TPU sends by itself is not counted.
+    """
+    counts, virtual = dict(_native.stats()), _virtual_traffic()
+    counts["tcp_bytes"] += virtual.tcp_bytes
+    counts["dcn_bytes"] += virtual.dcn_bytes
+    return counts

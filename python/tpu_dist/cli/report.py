@@ -1,0 +1,15 @@
+"""Explain a failed job from its flight records."""
+
+import argparse
+from pathlib import Path
+
+from tpu_dist import _native
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder with the rank-N.json files")
+
+
+def run(args: argparse.Namespace) -> int:
+    print(_native.report(args.folder))
+    return 0
