@@ -192,7 +192,7 @@ impl<'a> Agent<'a> {
         match event {
             LinkEvent::Trouble(obstacle) => self.member.handle_trouble(obstacle),
             LinkEvent::Fatal(reason) => self.member.handle_fatal(&reason),
-            LinkEvent::Up { contact, own } => self.member.handle_connected(contact, own, now),
+            LinkEvent::Up { contact, remote } => self.member.handle_connected(contact, remote, now),
             LinkEvent::Order(order) => self.member.handle_order(order, now),
             LinkEvent::Down(why) => self.member.handle_disconnect(&why, now),
         }

@@ -162,13 +162,20 @@ class Lab:
         """Has every waiting puppet, now and later, succeed."""
         (self.folder / "release").touch()
 
+    def bare_python(self):
+        """Variables under which workers get an interpreter with no installed package."""
+        python = self.folder / "bare-python"
+        python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"')
+        python.chmod(0o755)
+        return {"PYTHON_EXEC": python}
+
     def fake_virtual_slice(self):
         """Variables under which the virtual slice's packages are found, and fail if they are imported."""
         for package in ("torch_tpu", "tpu_dist", "xla_plugins"):
             self.script("raise SystemExit('imported')", f"site/{package}/__init__.py")
         self.script("", "site/tpu_dist/libtpu_dist_virtual_slice.so")
         self.script("", "site/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
-        return {"PYTHONPATH": self.folder / "site"}
+        return {"PYTHONPATH": self.folder / "site", **self.bare_python()}
 
     def fake_chips(self, device_id, count, numa_nodes=None):
         """Adds TPUs behind VFIO to the fake sysfs tree, and gives their device files."""

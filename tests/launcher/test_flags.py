@@ -181,7 +181,5 @@ def test_a_virtual_slice_is_described_without_importing_anything(lab):
 
 
 def test_a_virtual_slice_without_torch_tpu_says_what_to_install(lab):
-    bare = lab.script(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"', "bare-python")
-    os.chmod(bare, 0o755)
-    job = lab.tpurun("--virtual v5e:2x2", env={"PYTHON_EXEC": bare})
+    job = lab.tpurun("--virtual v5e:2x2", env=lab.bare_python())
     job.refused("needs torch-tpu", 'pip install "tpu-dist[tpu]"')

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from .etcd import Etcd
-from .harness import HERE, PUPPET, TOKEN, Lab, alive, column, require, until
+from .harness import HERE, PUPPET, TOKEN, Lab, alive, column, free_port, require, until
 
 TRAIN = HERE / "workers" / "train.py"
 BACKEND = "tpu_dist" if importlib.util.find_spec("tpu_dist") else "gloo"
@@ -186,7 +186,7 @@ def test_etcd_rendezvous(lab, undisturbed, network):
 
 
 def test_without_its_coordinator_a_built_in_job_stops_and_says_why(lab, network):
-    flags = "--nnodes 1:3 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint [fd77::1]"
+    flags = "--nnodes 1:3 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint [fd77::1]:29401"
     flags += f" --rdzv-conf {CONF},read_timeout=1"
     hosts = [lab.tpurun(flags, PUPPET, "wait", inside=network.inside(host)) for host in range(3)]
     workers = [host.workers(1)[0] for host in hosts]
@@ -195,6 +195,25 @@ def test_without_its_coordinator_a_built_in_job_stops_and_says_why(lab, network)
     network.unplug(0)
     for host in hosts[1:]:
         assert re.search(
-            r"gave up after 1 s of waiting for the coordinator.*\[fd77::1\]:29400", host.finish(1).err
+            r"gave up after 1 s of waiting for the coordinator.*\[fd77::1\]:29401", host.finish(1).err
         )
     until(lambda: not any(alive(worker["pid"]) for worker in workers), lambda: "the first workers to end")
+
+
+@pytest.mark.skipif(BACKEND != "tpu_dist", reason="tpu_dist is not installed")
+def test_a_virtual_slice_spans_two_hosts(lab, network):
+    script = lab.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group()
+        value = torch.tensor([1.0, 10.0]).mul(dist.get_rank() + 1).to("tpu")
+        dist.all_reduce(value)
+        import tpu_dist
+        print(value.cpu().tolist(), "on the device:", tpu_dist.stats()["device_calls"] > 0)
+        dist.destroy_process_group()
+    """)
+    flags = f"--virtual v5p:1x2x1 --nnodes 2 --rdzv-backend c10d --rdzv-endpoint 10.77.0.1:{free_port()}"
+    env = {"TPU_DIST_TOKEN": TOKEN, "TORCH_DEVICE_BACKEND_AUTOLOAD": None}
+    hosts = [lab.tpurun(flags, script, inside=network.inside(host), env=env) for host in range(2)]
+    assert [host.finish().out for host in hosts] == [
+        f"[rank{rank}]: [3.0, 30.0] on the device: True\n" for rank in range(2)
+    ]

@@ -23,7 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 pub enum LinkEvent {
     Trouble(String),
     Fatal(String),
-    Up { contact: Contact, own: bool },
+    Up { contact: Contact, remote: Option<String> },
     Order(Order),
     Down(String),
 }
@@ -204,10 +204,9 @@ impl Network {
                 () = inbox.closed() => None,
             };
             let Some(Connection { channel, contact, remote }) = connection else { return };
-            let _ = inbox.send(LinkEvent::Up { contact, own: remote.is_none() }).await;
+            let _ = inbox.send(LinkEvent::Up { contact, remote: remote.clone() }).await;
             let error = channel.relay(outbox, &inbox, LinkEvent::Order).await;
-            let why = remote
-                .map_or("it has stepped down".to_owned(), |name| format!("{} ({name})", plainly(&error)));
+            let why = remote.map_or("it has stepped down".to_owned(), |_| plainly(&error));
             let _ = inbox.send(LinkEvent::Down(why)).await;
         });
         Link { reports, events, task }

@@ -44,11 +44,11 @@ enum Link {
     /// Not connecting yet, because workers are still stopping.
     Broken,
     Connecting,
-    /// `answered` is when the last ping that got an answer was sent. `own` links cannot be cut.
+    /// `answered` is when the last ping that got an answer was sent. Only a `remote` link can be cut.
     Up {
         answered: Time,
         pinged: Time,
-        own: bool,
+        remote: Option<String>,
     },
 }
 
@@ -98,8 +98,9 @@ impl Member {
         self.actions.pop_front()
     }
 
-    pub fn handle_connected(&mut self, contact: Contact, own: bool, now: Time) {
-        self.link = Link::Up { answered: now, pinged: now, own };
+    /// `remote` is the coordinator's address, unless it runs in this process.
+    pub fn handle_connected(&mut self, contact: Contact, remote: Option<String>, now: Time) {
+        self.link = Link::Up { answered: now, pinged: now, remote };
         self.send(Report::Join { hello: Box::new(self.hello.clone()), contact, job: self.job, sent: now });
     }
 
@@ -118,22 +119,21 @@ impl Member {
     }
 
     pub fn handle_disconnect(&mut self, why: &str, now: Time) {
-        if !matches!(self.link, Link::Up { .. }) {
-            return;
-        }
+        let Link::Up { remote, .. } = &self.link else { return };
+        let at = remote.as_ref().map_or("on this host".to_owned(), |address| format!("at {address}"));
         self.link = Link::Broken;
         self.actions.push_back(Action::Disconnect);
         if self.ending.is_some() {
             return;
         }
-        let reason = format!("lost the coordinator: {why}");
+        let reason = format!("lost the coordinator {at}: {why}");
         if self.last_chance {
             return self.handle_fatal(&reason);
         }
         if self.unreached.is_none() {
             self.say(if self.busy { format!("{reason}; stopping this host's workers") } else { reason });
         }
-        self.unreached.get_or_insert((now, format!("the coordinator ({why})")));
+        self.unreached.get_or_insert((now, format!("the coordinator {at} ({why})")));
         self.stop(Stop::Now);
         self.settle();
     }
@@ -225,7 +225,7 @@ impl Member {
     }
 
     fn check_lease(&mut self, now: Time) {
-        if matches!(self.link, Link::Up { answered, own: false, .. } if now >= answered + self.hello.patience)
+        if matches!(self.link, Link::Up { answered, remote: Some(_), .. } if now >= answered + self.hello.patience)
         {
             self.handle_disconnect(&format!("it has not answered for {}", seconds(self.hello.patience)), now);
         }

@@ -300,9 +300,11 @@ impl World {
         office.conns.insert(self.counter, host);
         self.hosts[host].conn = Some(self.counter);
         let address = |host: usize| Ipv4Addr::from(0x0a00_0001 + host as u32).into();
-        let (contact, own) =
-            (Contact { addr: address(host), store_port: 1, via: address(office.host) }, office.host == host);
-        self.with_member(host, |member| member.handle_connected(contact, own, now));
+        let (contact, remote) = (
+            Contact { addr: address(host), store_port: 1, via: address(office.host) },
+            (office.host != host).then(|| format!("host{}", office.host)),
+        );
+        self.with_member(host, |member| member.handle_connected(contact, remote, now));
     }
 
     fn drain_office(&mut self) {
