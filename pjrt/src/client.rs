@@ -76,15 +76,15 @@ impl Plugin {
     /// Starts the plugin's runtime, which may claim the devices.
     pub fn client(self, options: &[(&str, Value)]) -> Result<Client, Error> {
         let options = value::to_raw(options);
-        // SAFETY: the options outlive the call.
-        let created = unsafe {
-            call!(
-                self,
-                PJRT_Client_Create,
-                PJRT_Client_Create_Args { create_options: options.as_ptr(), num_options: options.len() }
-            )
-        }?;
-        Ok(Client(Arc::new(Handle { plugin: self, raw: created.client })))
+        let function = "PJRT_Client_Create";
+        let missing = || Error::Call { function, message: "the plugin does not have this function".into() };
+        let create = self.api().PJRT_Client_Create.ok_or_else(missing)?;
+        let mut args = Padded::new(sys::PJRT_Client_Create_Args::new());
+        args.known.struct_size = size_of_val(&args);
+        (args.known.create_options, args.known.num_options) = (options.as_ptr(), options.len());
+        // SAFETY: the options outlive the call, and `args` has the size that it states.
+        unsafe { self.check(function, create((&raw mut args).cast())) }?;
+        Ok(Client(Arc::new(Handle { plugin: self, raw: args.known.client })))
     }
 }
 
@@ -203,8 +203,8 @@ impl Executable {
         let input_lists: Vec<_> = inputs.iter().map(|list| list.as_ptr()).collect();
         let mut outputs = vec![vec![std::ptr::null_mut(); self.outputs]; arguments.len()];
         let output_lists: Vec<_> = outputs.iter_mut().map(|list| list.as_mut_ptr()).collect();
-        let mut options = ExecuteOptions { known: sys::PJRT_ExecuteOptions::new(), later: [0; 4] };
-        options.known.struct_size = size_of::<ExecuteOptions>();
+        let mut options = Padded::new(sys::PJRT_ExecuteOptions::new());
+        options.known.struct_size = size_of_val(&options);
         // SAFETY: every list has the stated length and outlives the call.
         unsafe {
             call!(
@@ -228,9 +228,15 @@ impl Executable {
 
 /// Plugins newer than `pjrt-sys` read further fields, for which zero means "none".
 #[repr(C)]
-struct ExecuteOptions {
-    known: sys::PJRT_ExecuteOptions,
-    later: [usize; 4],
+struct Padded<T> {
+    known: T,
+    later: [usize; 16],
+}
+
+impl<T> Padded<T> {
+    fn new(known: T) -> Self {
+        Self { known, later: [0; 16] }
+    }
 }
 
 impl Drop for Executable {
