@@ -27,6 +27,16 @@ fn array(items: &[usize]) -> String {
     }
 }
 
+/// The body of a reduction: one binary operation on scalars.
+fn region(reducer: &str, dtype: DType) -> String {
+    let s = mlir(&TensorType::new(dtype, []));
+    format!(
+        " ({{\n    ^bb0(%a: {s}, %b: {s}):\n      \
+         %c = \"stablehlo.{reducer}\"(%a, %b) : ({s}, {s}) -> {s}\n      \
+         \"stablehlo.return\"(%c) : ({s}) -> ()\n    }})"
+    )
+}
+
 pub(crate) struct Builder<'a> {
     groups: &'a ReplicaGroups,
     parameters: Vec<Value>,
@@ -138,6 +148,15 @@ impl<'a> Builder<'a> {
         self.emit("dynamic_slice", &operands, &format!(" {{slice_sizes = {}}}", array(&ty.shape)), ty)
     }
 
+    /// Reduces the blocks of `x` to one. `identity` is the literal that `reducer` leaves alone.
+    pub fn reduce_blocks(&mut self, x: &Value, reducer: &str, identity: &str) -> Value {
+        let ty = self.block_of(x);
+        let blocks = self.reshape(x, &[&[self.group_size()], &ty.shape[..]].concat());
+        let identity = self.splat(identity, &TensorType::new(ty.dtype, []));
+        let rest = format!("{} {{dimensions = array<i64: 0>}}", region(reducer, ty.dtype));
+        self.emit("reduce", &[&blocks, &identity], &rest, ty)
+    }
+
     fn block_of(&self, x: &Value) -> TensorType {
         let mut ty = x.ty.clone();
         ty.shape[0] /= self.group_size();
@@ -155,14 +174,7 @@ impl<'a> Builder<'a> {
     ) -> Value {
         self.channels += 1;
         let groups = self.groups.groups();
-        let region = reducer.map_or(String::new(), |reducer| {
-            let s = mlir(&TensorType::new(x.ty.dtype, []));
-            format!(
-                " ({{\n    ^bb0(%a: {s}, %b: {s}):\n      \
-                 %c = \"stablehlo.{reducer}\"(%a, %b) : ({s}, {s}) -> {s}\n      \
-                 \"stablehlo.return\"(%c) : ({s}) -> ()\n    }})"
-            )
-        });
+        let region = reducer.map_or(String::new(), |reducer| region(reducer, x.ty.dtype));
         let rest = format!(
             "{region} {{channel_handle = #stablehlo.channel_handle<handle = {}, type = 0>, \
              replica_groups = dense<{groups:?}> : tensor<{}x{}xi64>, {extra}}}",

@@ -182,7 +182,11 @@ fn lower_reduction(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool, fact
                 sum
             } else {
                 let sum = b.convert(&sum, compute);
-                b.binary_with("divide", &sum, &format!("{divisor:.17e}"))
+                // XLA would multiply by the reciprocal of a constant, which can change the last bit.
+                let divisor = b.splat(&format!("{divisor:.17e}"), &TensorType::new(compute, []));
+                let divisor = b.unary("optimization_barrier", &divisor, divisor.ty.clone());
+                let divisor = b.spread(&divisor, &sum.ty.shape);
+                b.binary("divide", &sum, &divisor)
             }
         }
         (ReduceOp::PremulSum, Some(factor)) => {
@@ -242,10 +246,22 @@ fn combine(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool) -> Value {
     }
     // libtpu emulates 64-bit types and has few reduce_scatters for them: swap the blocks and fold them here.
     let all = b.all_to_all(x);
-    let rows = x.ty.shape[0] / b.group_size();
-    let first = b.slice(&all, 0, 0, rows);
-    (1..b.group_size()).fold(first, |sum, member| {
-        let block = b.slice(&all, 0, member * rows, rows);
-        b.binary(reducer, &sum, &block)
-    })
+    if x.ty.dtype == DType::F64 {
+        // Rounding depends on the order, which a `reduce` leaves open.
+        let rows = x.ty.shape[0] / b.group_size();
+        let first = b.slice(&all, 0, 0, rows);
+        return (1..b.group_size()).fold(first, |sum, member| {
+            let block = b.slice(&all, 0, member * rows, rows);
+            b.binary(reducer, &sum, &block)
+        });
+    }
+    let identity = match (reducer, x.ty.dtype) {
+        ("multiply", _) => "1",
+        ("minimum" | "and", DType::U64) => "18446744073709551615",
+        ("minimum", _) => "9223372036854775807",
+        ("maximum", DType::I64) => "-9223372036854775808",
+        ("and", _) => "-1",
+        _ => "0",
+    };
+    b.reduce_blocks(&all, reducer, identity)
 }

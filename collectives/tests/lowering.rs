@@ -1,4 +1,4 @@
-//! What can be said of a module without running it. Its results are checked in `process-group`'s tests.
+//! What can be said of a module without running it. Its results are checked in `virtual-slice`'s tests.
 
 use tpu_dist_collectives::*;
 
