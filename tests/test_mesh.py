@@ -87,7 +87,6 @@ def test_bad_arguments_get_one_line(args, reason):
 def ring_of_the_world(device):
     import torch
     import torch.distributed as dist
-
     import tpu_dist
 
     mesh = tpu_dist.init_device_mesh(device, (4,), mesh_dim_names=("ring",))
@@ -105,7 +104,6 @@ def test_four_devices_make_a_ring_and_the_group_keeps_its_order(ranks, device):
 
 def layout_with_swapped_devices(owners):
     import torch.distributed as dist
-
     import tpu_dist.mesh
 
     devices = [None] * 4
@@ -141,13 +139,12 @@ def test_a_job_can_choose_its_dcn_axis_and_is_warned_of_a_busy_one(two_slices):
 
 def the_cores_spelling(backend):
     import torch
-
     import tpu_dist
 
     with fresh_world(backend=backend):
         options = {"allow_split_physical_axes": True, "contiguous_submeshes": True}
         theirs = torch.tpu.distributed.topology_aware_mesh((4,), **options)
-        return theirs.tolist(), tpu_dist.topology_aware_mesh("tpu", (4,), **options).tolist()
+        return theirs.tolist(), tpu_dist.topology_aware_mesh((4,), **options).tolist()
 
 
 @pytest.mark.parametrize("backend", ["tpu_dist", "tpu"])

@@ -35,9 +35,9 @@ impl Case {
 #[pyfunction]
 fn suite(slice: &str, slices: &Bound<PyAny>, shape: Option<&Bound<PyAny>>) -> PyResult<Vec<Case>> {
     let topology = topology(slice, slices)?;
-    let shape = shape.map_or(Ok(vec![topology.device_count()]), |shape| sizes("a mesh shape", shape))?;
-    let mesh = topology.place(&MeshRequest::new(shape)).map_err(invalid)?;
-    Ok(tpu_dist_check::suite(&mesh).map_err(invalid)?.into_iter().map(Case).collect())
+    let shape = shape.map(|shape| sizes("a mesh shape", shape)).transpose()?;
+    let mesh = shape.map(|shape| topology.place(&MeshRequest::new(shape))).transpose().map_err(invalid)?;
+    Ok(tpu_dist_check::suite(topology, mesh.as_ref()).map_err(invalid)?.into_iter().map(Case).collect())
 }
 
 /// libtpu, in a child process that `command` starts and that calls `serve_compiler`.

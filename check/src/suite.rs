@@ -1,0 +1,76 @@
+//! Every kind of module that the process group can launch on a mesh.
+
+use tpu_dist_collectives::{Collective, DType, Error, Op, ReduceOp, ReplicaGroups, TensorType};
+use tpu_dist_topology::{Mesh, Topology};
+
+/// One operation on every element type that it suits. Each type gets its own transfer in the module, the same
+/// as it would in a module of its own.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// The groups, the operation and the form, such as `axis 0: all_reduce sum, single`.
+    pub name: String,
+    collective: Collective,
+    groups: ReplicaGroups,
+}
+
+impl Case {
+    /// The module's StableHLO.
+    pub fn text(&self) -> Result<String, Error> {
+        Ok(self.collective.lower(&self.groups)?.text)
+    }
+
+    /// A case for each of this one's types, to find which of them a refusal is about. Empty if it has one.
+    pub fn by_dtype(&self) -> Vec<Case> {
+        let batches: Vec<_> = self.collective.inputs.chunk_by(|a, b| a.dtype == b.dtype).collect();
+        let case = |inputs: &&[TensorType]| Case {
+            name: format!("{}, {}", self.name, inputs[0].dtype),
+            collective: Collective { op: self.collective.op, inputs: inputs.to_vec() },
+            groups: self.groups.clone(),
+        };
+        if batches.len() > 1 { batches.iter().map(case).collect() } else { Vec::new() }
+    }
+}
+
+/// Each operation, on single and on coalesced tensors, for the world and for each axis of `mesh`.
+pub fn suite(topology: Topology, mesh: Option<&Mesh>) -> Result<Vec<Case>, Error> {
+    let world = ReplicaGroups::new(vec![(0..topology.device_count()).collect()])?;
+    let mut splits = vec![("world".to_owned(), world)];
+    let rings = mesh.iter().flat_map(|mesh| (0..mesh.axes().len()).map(|axis| mesh.rings(axis)));
+    for (axis, rings) in rings.enumerate() {
+        let groups = ReplicaGroups::new(rings)?;
+        if groups.group_size() > 1 && groups != splits[0].1 {
+            splits.push((format!("axis {axis}"), groups));
+        }
+    }
+    let reductions = ReduceOp::ALL.iter().flat_map(|&op| [Op::AllReduce(op), Op::ReduceScatter(op)]);
+    let ops: Vec<_> = reductions.chain([Op::AllGather, Op::AllToAll, Op::Broadcast, Op::Scatter]).collect();
+
+    let mut cases = Vec::new();
+    for (split, groups) in splits {
+        let mut add = |name: String, op, inputs| {
+            cases.push(Case { name, collective: Collective { op, inputs }, groups: groups.clone() });
+        };
+        let size = groups.group_size();
+        let forms = [("single", vec![vec![size, 3]]), ("coalesced", vec![vec![size, 2], vec![3 * size]])];
+        for (form, shapes) in &forms {
+            for &op in &ops {
+                let (name, reduce) = match op {
+                    Op::AllReduce(reduce) | Op::ReduceScatter(reduce) => {
+                        (format!("{} {reduce}", op.name()), Some(reduce))
+                    }
+                    _ => (op.name().to_owned(), None),
+                };
+                let dtypes =
+                    DType::ALL.iter().filter(|&&dtype| reduce.is_none_or(|op| op.resolve(dtype).is_ok()));
+                let inputs = dtypes
+                    .flat_map(|&dtype| shapes.iter().map(move |shape| TensorType::new(dtype, &shape[..])));
+                add(format!("{split}: {name}, {form}"), op, inputs.collect());
+            }
+        }
+        // With no f64 beside it, the factor is an f32.
+        let scalar = vec![TensorType::new(DType::BF16, [])];
+        add(format!("{split}: all_reduce premul_sum, scalar"), Op::AllReduce(ReduceOp::PremulSum), scalar);
+        add(format!("{split}: barrier"), Op::Barrier, Vec::new());
+    }
+    Ok(cases)
+}
