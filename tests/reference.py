@@ -136,7 +136,7 @@ class Placed:
             self.view_of(self.expected).copy_(result)
         got = self.whole.cpu()
         if exact:
-            assert torch.equal(bits(got), bits(self.expected)), f"{got} is not {self.expected}"
+            assert torch.equal(bits(got), bits(self.expected)), f"{got} is not {self.expected}"[:600]
         else:
             wide = torch.complex128 if got.is_complex() else torch.float64
             torch.testing.assert_close(

@@ -262,12 +262,12 @@ def test_coalesced_calls_share_a_module(ranks, device):
 def experts(device, steps, on_pairs):
     group = dist.new_subgroups(2)[0] if on_pairs else None
     me, size = dist.get_rank(group), dist.get_world_size(group)
+    dist.barrier()
     modules, on_device, store = (
         counted("modules_compiled"),
         counted("device_calls"),
         dist.distributed_c10d._get_default_store(),
     )
-    dist.barrier()
     keys = store.num_keys()
     for step in range(steps):
         seed = torch.Generator().manual_seed(step * 2 + (dist.get_rank() // 2 if on_pairs else 0))

@@ -258,9 +258,11 @@ pub(crate) fn timeout(
         .map(|line| format!(" at {}", line.site))
         .unwrap_or_default();
     Error::Timeout(match rows.is_empty() {
-        true => format!("{started}{site} timed out after {waited:?}, though every rank has started it"),
+        true => {
+            format!("{started}{site} timed out (the timeout is {waited:?}), though every rank has started it")
+        }
         false => format!(
-            "{started}{site} timed out after {waited:?}: {} never arrived{}",
+            "{started}{site} timed out (the timeout is {waited:?}): {} never arrived{}",
             name_ranks(rows.iter().map(|(rank, _)| *rank)),
             table(rows)
         ),

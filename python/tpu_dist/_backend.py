@@ -1,5 +1,6 @@
 """The c10d backend. It only unpacks torch's arguments; the extension checks them and decides the rest."""
 
+import re
 from datetime import timedelta
 from threading import get_ident
 from typing import Any
@@ -11,7 +12,7 @@ from torch.autograd import profiler
 
 from tpu_dist import _compat, _threads, _world
 from tpu_dist._compat import NAME
-from tpu_dist._errors import ArgumentError
+from tpu_dist._errors import ArgumentError, CollectiveTimeoutError
 from tpu_dist._operands import Operands, Side, each
 from tpu_dist._regions import state
 from tpu_dist._routes import Request, Span, run_on_tpu
@@ -174,7 +175,14 @@ class Backend(C10dBackend):
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every timeout here names all the ranks that are missing, on every rank."""
         self.prepare()
-        self.native.run(("barrier", None, 1.0, 0, seconds(opts.timeout), None), ([], []))
+        try:
+            self.native.run(("barrier", None, 1.0, 0, seconds(opts.timeout), None), ([], []))
+        except CollectiveTimeoutError as error:
+            # Programs look for the words that torch documents.
+            late = re.search(r": (ranks? [\d,-]+) never arrived", str(error))
+            if late:
+                error.args = (f"{error}\n{late[1].capitalize()} failed to pass monitoredBarrier",)
+            raise
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:  # type: ignore[override]
         return self._message(True, tensors, to, tag)

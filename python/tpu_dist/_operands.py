@@ -28,17 +28,27 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Small floats as integers, since a compiler may widen a float to move it, and so change a NaN."""
+    small = tensor.is_floating_point() and tensor.element_size() in _SAME_BITS
+    return tensor.view(_SAME_BITS[tensor.element_size()]) if small else tensor
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Like the other backends, this leaves autograd's version counter alone."""
-    if tensor.is_complex() and not values.is_complex():
-        values = torch.view_as_complex(values.reshape(*tensor.shape, 2).contiguous())
-    elif values.shape != tensor.shape:
-        values = values.reshape(tensor.shape)
-    if tensor.is_inference():
+    """`values` may be bits, or pairs of reals. Like the other backends, this is hidden from autograd."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():
-            tensor.copy_(values)
-    else:
-        tensor.data.copy_(values)
+            return _write(tensor, values)
+    target = tensor.data
+    if target.is_complex() and not values.is_complex():
+        values = torch.view_as_complex(values.reshape(*target.shape, 2).contiguous())
+    elif target.element_size() <= 2 and not (values.dtype == target.dtype and _is_whole(target)):
+        target, values = _bits(target), _bits(values)
+    target.copy_(values if values.shape == target.shape else values.reshape(target.shape))
 
 
 def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch.Tensor:
@@ -49,9 +59,7 @@ def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch
     rows = flat.reshape(-1, unit)
     index = torch.cat([torch.arange(start // unit, (start + length) // unit) for start, length in runs])
     index = index.clamp_(max=len(rows) - 1).to(torch.int32).to(flat.device)
-    # A compiler may widen a small float to move it, which changes a NaN.
-    bits = _SAME_BITS.get(flat.element_size(), flat.dtype) if flat.is_floating_point() else flat.dtype
-    return rows.view(bits).index_select(0, index).view(flat.dtype)
+    return rows.index_select(0, index)
 
 
 class Operands:
@@ -83,7 +91,7 @@ class Operands:
             if id(tensor) not in copies:
                 copies[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                 if not is_output:
-                    copies[id(tensor)].copy_(tensor.data.cpu())
+                    _bits(copies[id(tensor)]).copy_(_bits(tensor.data).cpu())
             if is_output:
                 self._staged.append((tensor, copies[id(tensor)]))
             return copies[id(tensor)]
@@ -109,20 +117,17 @@ class Operands:
         self, item: int, shape: list[int], width: int | None, given: list[int], _: list[int]
     ) -> torch.Tensor:
         side = self.inputs[item]
+        # The core hands a module the whole span of a view, not its elements.
+        if width is None and not isinstance(side, list) and _is_whole(side) and not side.is_complex():
+            return side if list(side.shape) == shape and not side.requires_grad else side.data.view(shape)
+        like = _real(next(each([side, self.outputs[item]])))
         if not any(given):
-            like = _real(next(each([side, self.outputs[item]])))
-            return torch.zeros(shape, dtype=like.dtype, device=like.device)
-        if isinstance(side, list):
-            values = torch.cat([_real(tensor).reshape(-1) for tensor in side if tensor.numel()])
-        else:
-            values = _real(side) if side.is_complex() or side.requires_grad else side
+            return torch.zeros(shape, dtype=_bits(like).dtype, device=like.device).view(like.dtype)
+        values = torch.cat([_bits(_real(tensor)).reshape(-1) for tensor in each([side]) if tensor.numel()])
         if width is not None:
             runs = [(sum(given[:index]), width) for index in range(len(given))]
             values = _select(values, runs, math.gcd(width, *given))
-        # The core hands a module the whole span of a view, not its elements.
-        if values.storage_offset() or not values.is_contiguous():
-            values = values.clone(memory_format=torch.contiguous_format)
-        return values if list(values.shape) == shape else values.view(shape)
+        return values.view(shape).view(like.dtype)
 
     def unpack(self, results: list[torch.Tensor]) -> None:
         for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
@@ -130,12 +135,12 @@ class Operands:
                 continue
             if width is not None:
                 runs = [(index * width, count) for index, count in enumerate(taken)]
-                values = _select(values, runs, math.gcd(width, *taken))
+                values = _select(_bits(values), runs, math.gcd(width, *taken))
             side = self.outputs[item]
             if not isinstance(side, list):
                 _write(side, values)
                 continue
-            for tensor, part in zip(side, values.reshape(-1).split(taken), strict=True):
+            for tensor, part in zip(side, _bits(values).reshape(-1).split(taken), strict=True):
                 if tensor.numel():
                     _write(tensor, part)
 

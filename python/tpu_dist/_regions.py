@@ -61,7 +61,7 @@ def spmd_safe(function: Callable[P, R] | None = None, /) -> Any:
         )
 
     @functools.wraps(function)
-    def in_region(*args: P.args, **kwargs: P.kwargs) -> R:
+    def in_region(*args: Any, **kwargs: Any) -> Any:
         with spmd_safe():
             return function(*args, **kwargs)
 

@@ -6,11 +6,11 @@ use std::collections::BTreeSet;
 use std::ffi::c_char;
 
 use parking_lot::Mutex;
-use tpu_dist_pjrt::{call, sys};
+use tpu_dist_pjrt::{call, raw_slice, sys};
 
 use crate::rewrite::MODULE_PREFIX;
 use crate::table::{engine, forward, module_name};
-use crate::{Result, devices};
+use crate::{Result, devices, serialized};
 
 /// The addresses of the loaded executables that hold collectives.
 static COLLECTIVE: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
@@ -31,12 +31,17 @@ pub(crate) unsafe fn deserialize(args: &mut sys::PJRT_Executable_DeserializeAndL
     // SAFETY: the caller's arguments, then the executable that they gave.
     unsafe {
         forward!(PJRT_Executable_DeserializeAndLoad, args)?;
+        serialized::keep(
+            args.loaded_executable,
+            raw_slice(args.serialized_executable.cast(), args.serialized_executable_size),
+        );
         adopt(args.loaded_executable)
     }
 }
 
 pub(crate) unsafe fn destroy(args: &mut sys::PJRT_LoadedExecutable_Destroy_Args) -> Result<()> {
     COLLECTIVE.lock().remove(&args.executable.addr());
+    serialized::forget(args.executable.addr());
     // SAFETY: the caller's arguments.
     Ok(unsafe { forward!(PJRT_LoadedExecutable_Destroy, args) }?)
 }

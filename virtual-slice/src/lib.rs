@@ -22,6 +22,7 @@ mod job;
 mod plan;
 mod quiet;
 mod rewrite;
+mod serialized;
 mod serve;
 mod table;
 

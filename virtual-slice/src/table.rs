@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use tpu_dist_pjrt::{Plugin, call, raw_slice, sys};
 
 use crate::job::{Job, required};
-use crate::{Result, compile, devices, execute, ffi};
+use crate::{Result, compile, devices, execute, ffi, serialized};
 
 /// OpenXLA's CPU plugin.
 pub(crate) fn engine() -> Result<Plugin> {
@@ -183,6 +183,10 @@ fn build() -> usize {
     api.PJRT_Client_Compile = entry!(compile::compile, PJRT_Client_Compile_Args);
     api.PJRT_Executable_DeserializeAndLoad =
         entry!(execute::deserialize, PJRT_Executable_DeserializeAndLoad_Args);
+    api.PJRT_Executable_Serialize = entry!(serialized::serialize, PJRT_Executable_Serialize_Args);
+    api.PJRT_Executable_Destroy = entry!(serialized::destroy, PJRT_Executable_Destroy_Args);
+    api.PJRT_LoadedExecutable_GetExecutable =
+        entry!(serialized::get_executable, PJRT_LoadedExecutable_GetExecutable_Args);
     api.PJRT_Executable_OutputMemoryKinds =
         entry!(execute::memory_kinds, PJRT_Executable_OutputMemoryKinds_Args);
     api.PJRT_LoadedExecutable_AddressableDevices =

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use tpu_dist_collectives::{Module, ReplicaGroups};
 use tpu_dist_compile_handshake::{Digest, Offer, Partition, Seat, Side, Stance, Verdict, partition_digest};
 
-use super::{DeviceRoute, Executor, Packing, widen};
+use super::{DeviceRoute, Executor, Packing, Routing, widen};
 use crate::call::Checked;
 use crate::diagnose::{Question, ask, table};
 use crate::flight::{Route, What};
-use crate::group::Started;
+use crate::group::{GroupCore, Started};
 use crate::splits::Splits;
 use crate::stats::Counter;
 use crate::world::WorldCore;
@@ -101,6 +101,14 @@ impl Graph {
         Counter::GraphsSplit.add(1);
     }
 
+    fn what(&self) -> What {
+        What::Other {
+            text: self.label.clone(),
+            site: self.site.clone(),
+            digest: crate::call::digest(self.fingerprint),
+        }
+    }
+
     /// Notes a split, and says whether it is the first.
     fn note_split(&mut self) -> bool {
         Counter::GraphsSplit.add((!self.split).into());
@@ -151,6 +159,10 @@ impl Graph {
     }
 }
 
+fn next_number(group: &GroupCore) -> u64 {
+    group.calls.load(Ordering::Relaxed) + 1
+}
+
 impl<E: Executor> DeviceRoute<E> {
     /// Runs `graph` fused if all ranks agree, by calling `fused` with the replica groups of each of `groups`.
     /// Otherwise it gives `None` on every rank that offered a graph, and the caller makes the graph's
@@ -170,28 +182,26 @@ impl<E: Executor> DeviceRoute<E> {
         sorted.sort_by_key(|group| group.0.identity.key);
         sorted.dedup_by_key(|group| group.0.identity.key);
         let mut turns = sorted.iter().map(|group| group.0.turn()).collect::<Result<Vec<_>>>()?;
-        let possible = sorted
-            .iter()
-            .zip(&turns)
-            .all(|(group, routing)| routing.obstacle(world, group.0.size()).is_none());
-        if !possible || graph.split && !every_run {
+        let mut possible = every_run || !graph.split;
+        for group in groups {
+            let routing =
+                &mut turns[sorted.partition_point(|other| other.0.identity.key < group.0.identity.key)];
+            possible &= routing.obstacle(world, group.0.size()).is_none();
+            if possible && routing.partition().is_none() {
+                possible = !graph.split && self.meet_siblings(graph, &group.0, routing)?;
+            }
+        }
+        if !possible {
             graph.note_split();
             return Ok(None);
         }
         world.check_device().map_err(|error| first.fail(error))?;
 
-        // The graph takes a number on its groups only if it stays fused.
-        let what = What::Other {
-            text: graph.label.clone(),
-            site: graph.site.clone(),
-            digest: crate::call::digest(graph.fingerprint),
-        };
-        let next = |group: &Group| group.0.calls.load(Ordering::Relaxed) + 1;
         let known = graph.fused.as_ref().filter(|_| !every_run).map(|(digests, _)| digests);
         let seat = |(index, group): (usize, &&Group)| Seat {
             group: group.0.identity.name.clone(),
             members: group.0.identity.members.clone(),
-            call: next(group),
+            call: next_number(&group.0),
             digest: widen(0),
             assumed: known.map(|digests| digests[index]),
         };
@@ -201,14 +211,7 @@ impl<E: Executor> DeviceRoute<E> {
             label: graph.label.clone(),
             site: graph.site.clone(),
         };
-        let mark = world.recorder.start(&first.identity, None, what.clone(), Route::Undecided);
-        let started = Started {
-            group: first.clone(),
-            number: next(groups[0]),
-            name: GRAPH_LABEL,
-            mark,
-            timeout: first.timeout(),
-        };
+        let started = self.pending(graph, first);
         let _order = world.take_order(&started, Stance::Graph)?;
         if known.is_some() {
             world.post(&started, offer)?;
@@ -219,7 +222,7 @@ impl<E: Executor> DeviceRoute<E> {
                     .agree(graph, &started, &partitions)
                     .map_err(|error| world.fail_device(&started, error))?,
                 verdict => {
-                    world.recorder.end(mark, Route::Undecided);
+                    world.recorder.end(started.mark, Route::Undecided);
                     if let (true, Verdict::Split { sides }) = (graph.note_split(), verdict) {
                         world.settings.frontend.warn(&graph.explain_split(world, &sides));
                     }
@@ -227,16 +230,59 @@ impl<E: Executor> DeviceRoute<E> {
                 }
             }
         }
-        world.recorder.withdraw(mark);
+        world.recorder.withdraw(started.mark);
         let numbered: Vec<Started> = sorted
             .iter()
-            .map(|group| group.0.start(GRAPH_LABEL, what.clone(), None, Route::Device))
+            .map(|group| group.0.start(GRAPH_LABEL, graph.what(), None, Route::Device))
             .collect();
         turns.iter_mut().for_each(|routing| routing.on_device = true);
         let (_, replica_groups) = graph.fused.as_ref().expect("a verdict has named them");
         let result = fused(replica_groups).map_err(|error| world.fail_device(&started, error))?;
         numbered[1..].iter().for_each(|started| world.recorder.end(started.mark, Route::Device));
         self.note_launch(&numbered[0], graph.collectives).map(|_| Some(result))
+    }
+
+    /// A graph's offer waits for every rank, so it is made only for groups that are known to have siblings. A
+    /// vote, which launches nothing, finds that out within its grace.
+    fn meet_siblings(&self, graph: &Graph, group: &Arc<GroupCore>, routing: &mut Routing) -> Result<bool> {
+        let (world, identity) = (&self.world, &group.identity);
+        let started = self.pending(graph, group);
+        let stance = routing.first_vote(world);
+        // It has a name and numbers of its own, since a member that runs eagerly takes no part.
+        routing.meetings += 1;
+        let name = format!("{} meeting", identity.name).into();
+        let seat = Seat {
+            group: name,
+            members: identity.members.clone(),
+            call: routing.meetings,
+            digest: widen(0),
+            assumed: None,
+        };
+        let offer = Offer {
+            module: widen(0),
+            seats: vec![seat],
+            label: graph.label.clone(),
+            site: graph.site.clone(),
+        };
+        let _order = world.take_order(&started, Stance::Graph)?;
+        let verdict = world.propose(&started, offer, stance)?;
+        world.recorder.withdraw(started.mark);
+        if let Verdict::Launch { partitions } = verdict {
+            partitions.into_iter().for_each(|partition| routing.meet(partition));
+        }
+        Ok(routing.partition().is_some())
+    }
+
+    /// Records a graph that has no number yet. It takes one on its groups only if it stays fused.
+    fn pending(&self, graph: &Graph, group: &Arc<GroupCore>) -> Started {
+        let mark = self.world.recorder.start(&group.identity, None, graph.what(), Route::Undecided);
+        Started {
+            group: group.clone(),
+            number: next_number(group),
+            name: GRAPH_LABEL,
+            mark,
+            timeout: group.timeout(),
+        }
     }
 
     fn agree(&self, graph: &mut Graph, started: &Started, partitions: &[Partition]) -> Result<()> {

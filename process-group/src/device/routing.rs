@@ -39,6 +39,8 @@ pub(crate) struct Routing {
     pub warned: bool,
     /// The description of each call and module that the world has agreed on before.
     pub signatures: HashMap<(u128, u128), Arc<str>>,
+    /// How often a graph has looked for the group's siblings.
+    pub meetings: u64,
     partition: Option<(Partition, Digest)>,
     /// The group was made after the device route had failed.
     too_late: bool,
@@ -53,6 +55,7 @@ impl Routing {
             on_device: false,
             warned: false,
             signatures: HashMap::new(),
+            meetings: 0,
             partition: None,
             too_late,
             misses: 0,
@@ -64,7 +67,7 @@ impl Routing {
         routing
     }
 
-    fn meet(&mut self, partition: Partition) {
+    pub fn meet(&mut self, partition: Partition) {
         if self.partition.as_ref().is_none_or(|(known, _)| *known != partition) {
             let digest = partition_digest(&partition);
             self.partition = Some((partition, digest));
@@ -95,6 +98,14 @@ impl Routing {
         }
     }
 
+    /// How a group that is promised lockstep looks for its siblings.
+    pub fn first_vote(&self, world: &WorldCore) -> Stance {
+        let settings = &world.settings;
+        Stance::Vote {
+            grace: (settings.subgroups != Subgroups::Lockstep).then(|| settings.vote_grace * FIRST_MEETING),
+        }
+    }
+
     pub fn choose(&mut self, world: &WorldCore, size: usize, promise: Promise) -> Choice {
         if let Some(obstacle) = self.obstacle(world, size) {
             return obstacle;
@@ -111,10 +122,7 @@ impl Routing {
                 Stance::Vote { grace: Some(settings.vote_grace) }
             }
             _ if lockstep && met => Stance::Firm,
-            _ if settings.subgroups == Subgroups::Lockstep => Stance::Vote { grace: None },
-            _ if lockstep && self.misses == 0 => {
-                Stance::Vote { grace: Some(settings.vote_grace * FIRST_MEETING) }
-            }
+            _ if lockstep && self.misses == 0 => self.first_vote(world),
             _ => Stance::Vote { grace: Some(settings.vote_grace) },
         })
     }

@@ -14,6 +14,8 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from tpu_dist._core import seams
+
 
 @dataclasses.dataclass(frozen=True)
 class Ref:
@@ -45,6 +47,16 @@ class Step:
     """The one piece of a node's metadata that changes the executable."""
 
 
+def _read(constant: torch.Tensor) -> torch.Tensor:
+    """The core refuses to copy to the host while it is tracing."""
+    seams.modes._push_eager_mode(seams.modes.DEFER_NEVER)
+    try:
+        with unset_fake_temporarily():
+            return constant.cpu()
+    finally:
+        seams.modes._pop_eager_mode()
+
+
 def _target(module: fx.GraphModule, node: fx.Node) -> Any:
     if isinstance(node.target, torch._ops.OpOverload):
         return Operator(str(node.target))
@@ -54,14 +66,9 @@ def _target(module: fx.GraphModule, node: fx.Node) -> Any:
         return None
     if node.op in ("get_attr", "call_module"):
         value: Any = functools.reduce(getattr, str(node.target).split("."), module)
-        with unset_fake_temporarily():
-            return (
-                Recipe(value)
-                if isinstance(value, fx.GraphModule)
-                else value.cpu()
-                if torch.is_tensor(value)
-                else value
-            )
+        if isinstance(value, fx.GraphModule):
+            return Recipe(value)
+        return _read(value) if isinstance(value, torch.Tensor) else value
     return node.target
 
 

@@ -1,0 +1,95 @@
+"""Faults that end a rank, or leave its device unusable."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from pool import run_job
+from test_faults import doomed_world
+
+import tpu_dist
+
+JOBS = Path(__file__).with_name("jobs.py")
+
+
+def failed_job(name, **env):
+    code, output = run_job("--virtual", "v5p:1x2x1", JOBS, name, env=env, timeout=100)
+    assert code != 0, output
+    return output
+
+
+def test_random_faults_name_the_right_rank():
+    command = [sys.executable, Path(__file__).with_name("faults.py"), "--seed", "1", "--faults", "15"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert "15 faults, all named" in done.stdout, done.stderr
+
+
+def test_a_killed_root_is_named_on_the_device_route_and_tpurun_prints_the_diagnosis():
+    output = failed_job("killed_on_device")
+    assert re.search(r"PeerLostError: all_reduce #2 .* rank 0 was killed", output), output
+    assert "No record from rank 0" in output
+
+
+def test_a_mismatch_of_known_signatures_is_found_without_the_devices_help():
+    output = failed_job("late_mismatch", TPU_DIST_VIRTUAL_CHECK="off")
+    assert re.search(r"CollectiveMismatchError: all_reduce #3 .*\n.*rank 0  all_reduce sum.*\n.*rank 1  all_reduce max", output), output
+    assert "undefined from call #3" in output and "The ranks diverged at call #3" in output
+
+
+def test_a_rank_that_is_stuck_in_the_runtime_says_why_and_exits():
+    output = failed_job("stuck")
+    assert re.search(r"CollectiveTimeoutError: all_reduce #2 .* rank 1 never arrived", output), output
+    assert "The device of rank 0 is stuck" in output
+
+
+def test_recompiling_alone_under_compile_suggests_dispatch():
+    output = failed_job("recompiles_alone", TPU_DIST_HANDSHAKE="compile")
+    assert re.search(r"rank 0  graph .*\n.*rank 1  all_reduce", output), output
+    assert "set TPU_DIST_HANDSHAKE=dispatch" in output
+
+
+def test_the_virtual_slice_reports_a_broken_eager_promise_by_rank():
+    assert re.search(r"launched different modules.*\n.*rank 0: module.*\n.*rank 1: module", failed_job("broken_promise"))
+
+
+def test_a_silent_host_is_lost_after_the_heartbeat_bound(tmp_path):
+    # Ranks in different process namespaces cannot see each other's processes, like ranks on different hosts.
+    apart = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit', "sh"]
+    if subprocess.run([*apart, "true"], capture_output=True).returncode and not os.environ.get("CI"):
+        pytest.skip("this user cannot make a process namespace")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "BACKEND": "tpu_dist"}
+    env |= {"TPU_DIST_HEARTBEAT_TIMEOUT": "3", "TPU_DIST_FLIGHT_DIR": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    command = [sys.executable, JOBS, "frozen_on_another_host"]
+    frozen = subprocess.Popen([*apart, *command], env=env | {"RANK": "1"})
+    try:
+        done = subprocess.run(command, env=env | {"RANK": "0"}, capture_output=True, text=True, timeout=90)
+    finally:
+        frozen.kill()
+        frozen.wait()
+    assert re.search(r"PeerLostError: barrier #2 .* rank 1 .* can no longer be reached", done.stderr), done.stderr
+
+
+def interrupted(folder, device):
+    with doomed_world(folder) as rank:
+        x = torch.ones(1, device=device)
+        if rank == 0:
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.all_reduce(x)
+        elif rank == 1:
+            with pytest.raises(tpu_dist.PeerLostError, match="rank 0 was interrupted"):
+                dist.all_reduce(x)
+
+
+def test_ctrl_c_interrupts_a_wait(ranks, tmp_path, device):
+    ranks.run(interrupted, tmp_path, device)
