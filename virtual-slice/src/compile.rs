@@ -103,13 +103,20 @@ pub(crate) unsafe fn compile(args: &mut sys::PJRT_Client_Compile_Args) -> Result
     let given = CompileOptions::parse(options)?;
     let options = given
         .clone()
-        .portable().without_debug_option(FUSION_TYPES)?
+        .portable()
+        .without_debug_option(FUSION_TYPES)?
+        // By default the engine's minimum and maximum may drop a NaN. StableHLO's keep it.
+        .with_flag("xla_cpu_enable_fast_min_max", Value::Bool(false))
         .retain_flags(|name| !name.starts_with("xla_tpu_") && !name.starts_with("xla_jf_"))?;
     let mentions = |word: &&str| memchr::memmem::find(code, word.as_bytes()).is_some();
+    // The engine crashes on this as it translates the module, just as libtpu does.
+    if format == b"mlir" && mentions(&"ragged_all_to_all") && !mentions(&"channel_id") {
+        return Err("a TPU refuses a ragged_all_to_all with no channel_id".into());
+    }
     let module = match format {
         b"hlo" => Some(Message::parse(code)?),
-        // SAFETY: the caller's client.
         b"mlir" if WORDS.iter().any(mentions) => {
+            // SAFETY: the caller's client.
             Some(unsafe { to_hlo(args.client, Program::Mlir(code), &options) }?)
         }
         b"mlir" => None,

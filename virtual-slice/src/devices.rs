@@ -46,13 +46,14 @@ pub(crate) unsafe fn create_client(args: &mut sys::PJRT_Client_Create_Args) -> R
 
 pub(crate) unsafe fn platform_version(args: &mut sys::PJRT_Client_PlatformVersion_Args) -> Result<()> {
     /// Changes with the rewrite, or with the plan's encoding.
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
     static VERSION: OnceLock<String> = OnceLock::new();
     // The core keys its compile caches by this text. So it names all that an executable depends on, and keeps
     // ours apart from a TPU's.
     let topology = &Job::get()?.topology;
     let (release, slices, slice) = (env!("CARGO_PKG_VERSION"), topology.slices(), topology.slice());
-    let version = VERSION.get_or_init(|| format!("tpu-dist virtual slice {release}, format {FORMAT}, {slices} x {slice}"));
+    let version = VERSION
+        .get_or_init(|| format!("tpu-dist virtual slice {release}, format {FORMAT}, {slices} x {slice}"));
     (args.platform_version, args.platform_version_size) = (version.as_ptr().cast(), version.len());
     Ok(())
 }

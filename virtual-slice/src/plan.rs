@@ -93,9 +93,11 @@ impl Launch {
             none if none.is_empty() => job.default_assignment(count)?,
             ids if ids.len() == count => ids,
             ids => {
-                return Err(
-                    format!("{} devices are assigned to {replicas} x {partitions} places", ids.len()).into()
-                );
+                return Err(format!(
+                    "{} devices are assigned to {replicas} x {partitions} places",
+                    ids.len()
+                )
+                .into());
             }
         };
         let ranks = ids.into_iter().map(|id| job.rank_of(id)).collect::<Result<_>>()?;
@@ -267,7 +269,9 @@ impl Launch {
                     return refuse("an all_reduce with several operands here; concatenate them");
                 }
                 ("all-reduce", op) => Action::AllReduce(op),
-                (_, op) if is(&[DType::I64, DType::U64]) && op != ReduceOp::Sum => {
+                (_, op @ (ReduceOp::Product | ReduceOp::Min | ReduceOp::Max))
+                    if is(&[DType::I64, DType::U64]) =>
+                {
                     return refuse(&format!("a reduce_scatter {op} of 64-bit integers"));
                 }
                 (_, op) => Action::ReduceScatter { op, dim: dim.unwrap_or(0) },

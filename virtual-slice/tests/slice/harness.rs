@@ -1,0 +1,140 @@
+//! Runs a test's body as every rank of a virtual slice, by starting the test binary again for each.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use tpu_dist_collectives::{DType, DeviceId, TensorType};
+use tpu_dist_pjrt::{Client, CompileOptions, Error, Plugin, Program};
+use tpu_dist_topology::Topology;
+
+const DEADLINE: Duration = Duration::from_secs(600);
+const IS_RANK: &str = "TPU_DIST_TEST_RANK";
+const FINISHED: &str = "this rank reached the end of the test";
+
+fn installed(variable: &str, file: &str) -> PathBuf {
+    let in_venv = || {
+        let versions = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.venv/lib")).ok()?;
+        versions
+            .flatten()
+            .map(|python| python.path().join("site-packages").join(file))
+            .find(|path| path.exists())
+    };
+    let found = env::var_os(variable).map(PathBuf::from).or_else(in_venv);
+    found.unwrap_or_else(|| panic!("{file} is missing: run `make setup`, or set {variable}"))
+}
+
+pub fn engine() -> PathBuf {
+    installed("TPU_DIST_VIRTUAL_ENGINE", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
+}
+
+pub fn libtpu() -> PathBuf {
+    installed("TPU_DIST_LIBTPU", "libtpu/libtpu.so")
+}
+
+/// One process of the slice.
+pub struct Rank {
+    pub index: usize,
+    pub client: Client,
+    /// Every rank's device.
+    pub ids: Vec<DeviceId>,
+}
+
+impl Rank {
+    /// Runs a module with a partition on every rank. Its parameters and results are all `i32`.
+    pub fn run(&self, text: &str, inputs: &[(&[usize], &[i32])]) -> Result<Vec<Vec<i32>>, Error> {
+        self.run_with(&CompileOptions::spmd(&self.ids), text, inputs)
+    }
+
+    pub fn run_with(
+        &self,
+        options: &CompileOptions,
+        text: &str,
+        inputs: &[(&[usize], &[i32])],
+    ) -> Result<Vec<Vec<i32>>, Error> {
+        let executable = self.client.compile(Program::Mlir(text.as_bytes()), options)?;
+        let upload = |&(shape, values): &(&[usize], &[i32])| {
+            let bytes: Vec<_> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+            self.client.upload(0, &TensorType::new(DType::I32, shape), &bytes)
+        };
+        let buffers = inputs.iter().map(upload).collect::<Result<Vec<_>, _>>()?;
+        let results = executable.run(&[buffers.iter().collect()])?.remove(0);
+        let values = |bytes: Vec<u8>| bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes).collect();
+        results.iter().map(|result| result.download().map(values)).collect()
+    }
+}
+
+/// Ends the ranks if the test fails before they do.
+struct Processes(Vec<Child>);
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+/// The calling test's name, as libtest knows it.
+pub fn test_name<Body>(_: &Body) -> &'static str {
+    let path = std::any::type_name::<Body>().split_once("::").expect("a closure has a path").1;
+    path.trim_end_matches("::{{closure}}")
+}
+
+/// Runs `body`, a closure written in the test itself, in one process for each device.
+pub fn on_slice(slice: &str, slices: u32, body: impl FnOnce(&Rank)) {
+    let topology = Topology::new(slice.parse().unwrap(), slices).unwrap();
+    let binary = env::current_exe().unwrap();
+    if let Ok(index) = env::var(IS_RANK) {
+        let client =
+            Plugin::load(binary.with_file_name("libtpu_dist_virtual_slice.so")).unwrap().client(&[]).unwrap();
+        let ids = topology.devices().iter().map(|device| DeviceId(device.id)).collect();
+        body(&Rank { index: index.parse().unwrap(), client, ids });
+        return println!("{FINISHED}");
+    }
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || runtime.block_on(tpu_dist_store::Server::default().serve(listener)));
+
+    let logs = tempfile::tempdir().unwrap();
+    let log = |rank: usize| logs.path().join(rank.to_string());
+    let mut processes = Processes(Vec::new());
+    for rank in 0..topology.device_count() as usize {
+        let output = File::create(log(rank)).unwrap();
+        let mut command = Command::new(&binary);
+        command.args(["--exact", test_name(&body), "--nocapture"]).env("TPU_DIST_VIRTUAL_ENGINE", engine());
+        command.envs([
+            (IS_RANK, rank.to_string()),
+            ("RANK", rank.to_string()),
+            ("WORLD_SIZE", topology.device_count().to_string()),
+            ("MASTER_ADDR", "127.0.0.1".into()),
+            ("MASTER_PORT", port.to_string()),
+            ("TPU_DIST_ADDR", "127.0.0.1".into()),
+            ("TPU_DIST_JOB_SECRET", format!("a test on port {port}")),
+            ("TPU_DIST_VIRTUAL", slice.into()),
+            ("TPU_DIST_VIRTUAL_SLICES", slices.to_string()),
+        ]);
+        processes.0.push(command.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap());
+    }
+
+    let start = Instant::now();
+    loop {
+        let ends: Vec<_> = processes.0.iter_mut().map(|child| child.try_wait().unwrap()).collect();
+        let failed = ends.iter().position(|end| end.is_some_and(|status| !status.success()));
+        if failed.is_some() || ends.iter().all(Option::is_some) || start.elapsed() > DEADLINE {
+            let outputs: Vec<_> =
+                (0..ends.len()).map(|rank| fs::read_to_string(log(rank)).unwrap()).collect();
+            match failed.or(outputs.iter().position(|output| !output.contains(FINISHED))) {
+                Some(rank) => {
+                    panic!("rank {rank} failed or did not finish ({:?})\n{}", ends[rank], outputs[rank])
+                }
+                None => return,
+            }
+        }
+        thread::sleep(Duration::from_millis(20));
+    }
+}
