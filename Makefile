@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 # Importing torch loads libtpu, which would otherwise ask a cloud metadata server where it is.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: setup build demo test lint bench wheel lock
+.PHONY: setup build demo test lint bench wheel check-wheel check-git-install faults lock
 
 setup: .venv/installed build
 
@@ -22,6 +22,36 @@ build: .venv/installed
 
 demo: setup
 	$(BIN)/tpurun --virtual v5e:2x2 examples/train_gpt.py
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets --features tpu-dist-launcher/hwloc -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	scripts/system-packages.sh test
+	cargo test --release --locked --workspace --features tpu-dist-launcher/hwloc
+	$(BIN)/pytest -q --durations=10
+	$(MAKE) check-wheel
+
+bench: setup
+	$(BIN)/python benches/run.py
+	$(BIN)/python benches/launcher.py
+	cargo bench --quiet --package tpu-dist-compile-handshake --package tpu-dist-topology --bench '*'
+
+wheel: .venv/installed
+	$(BIN)/python -m hatchling build --target wheel --clean
+
+check-wheel: wheel
+	scripts/check-install.sh wheel
+
+check-git-install: .venv/installed
+	scripts/check-install.sh git
+
+faults: setup
+	$(BIN)/python tests/faults.py --seed 7 --faults 210
 
 lock:
 	UV_SYSTEM_CERTS=1 $(BIN)/uv pip compile --quiet --no-header --no-annotate --all-extras --group dev --output-file requirements.lock pyproject.toml

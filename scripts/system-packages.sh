@@ -24,7 +24,6 @@ if [ "${1:-}" = test ]; then
     PATH=$PATH:/usr/sbin:/sbin
     command -v etcd >/dev/null || missing+=(etcd-server)
     command -v ip >/dev/null || missing+=(iproute2)
-    command -v nft >/dev/null || missing+=(nftables)
     command -v openssl >/dev/null || missing+=(openssl)
 fi
 [ ${#missing[@]} -gt 0 ] || exit 0

@@ -1,10 +1,17 @@
 import os
+from unittest import mock
 
 import pytest
 from pool import Pool
 
 # Importing torch loads libtpu, which would otherwise ask a cloud metadata server where it is.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Only the ranks need the core.
+with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
+    import torch  # noqa: F401
+
+# "cpu" where torch-tpu is not installed.
+DEVICES = os.environ.get("TEST_DEVICES", "cpu,tpu").split(",")
 
 
 def _pool(*args, **options):
@@ -16,7 +23,7 @@ def _pool(*args, **options):
 @pytest.fixture(scope="session")
 def ranks():
     """Four ranks on a virtual slice. They take CPU tensors too."""
-    yield from _pool(4, "--virtual", "v5e:2x2")
+    yield from _pool(4, *(["--virtual", "v5e:2x2"] if "tpu" in DEVICES else ["--nproc-per-node", "4"]))
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +32,6 @@ def two_slices():
     yield from _pool(4, "--virtual", "v5p:1x2x1", "--slices", "2")
 
 
-@pytest.fixture(params=["cpu", "tpu"])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param

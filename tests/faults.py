@@ -40,13 +40,18 @@ class Fault:
 def draw(rng, kind):
     hosts = rng.choice([[0, 0], [0, 0, 0], [0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 2]])
     shapes = [(2,), (64, 16), (100_000, 3)]
-    cases = [Case(rng.choice(REDUCING + MOVING), shape=rng.choice(shapes), asynchronous=rng.random() < 0.3) for _ in range(rng.randint(1, 8))]
+    cases = [
+        Case(rng.choice(REDUCING + MOVING), shape=rng.choice(shapes), asynchronous=rng.random() < 0.3)
+        for _ in range(rng.randint(1, 8))
+    ]
     return Fault(kind, hosts, rng.randrange(len(hosts)), cases, rng.choice([0, 0, rng.uniform(0.001, 0.03)]))
 
 
 def rank_main(fault, rank, folder):
     os.environ.update(MEGASCALE_SLICE_ID=str(fault.hosts[rank]), TPU_DIST_FLIGHT_DIR=f"{folder}/flight")
-    dist.init_process_group("tpu_dist", f"file://{folder}/store", timedelta(seconds=60), len(fault.hosts), rank)
+    dist.init_process_group(
+        "tpu_dist", f"file://{folder}/store", timedelta(seconds=60), len(fault.hosts), rank
+    )
     dist.barrier()
     dist.set_timeout(timedelta(seconds=TIMEOUT if fault.kind == "stop" else 60))
     try:
@@ -88,7 +93,11 @@ def run(fault):
     """Gives the longest time from the fault to an error."""
     with tempfile.TemporaryDirectory() as folder:
         pids = [spawn(fault, rank, folder) for rank in range(len(fault.hosts))]
-        told = [Path(folder, f"result-{rank}") for rank in range(len(pids)) if rank != fault.victim or fault.kind == "divert"]
+        told = [
+            Path(folder, f"result-{rank}")
+            for rank in range(len(pids))
+            if rank != fault.victim or fault.kind == "divert"
+        ]
         deadline = time.monotonic() + 40
         while not all(path.exists() for path in told) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -98,8 +107,14 @@ def run(fault):
         assert all(path.exists() for path in told), f"a rank hung: {fault}"
         struck, delays = Path(folder, "struck"), [0]
         for kind, message, at in (json.loads(path.read_text()) for path in told):
-            culprit = {"kill": f": rank {fault.victim} was killed", "stop": f": rank {fault.victim} never", "divert": f"  rank {fault.victim} "}
-            assert kind == EXPECTED[fault.kind] and culprit[fault.kind] in message, f"{kind}: {message}\n{fault}"
+            culprit = {
+                "kill": f": rank {fault.victim} was killed",
+                "stop": f": rank {fault.victim} never",
+                "divert": f"  rank {fault.victim} ",
+            }
+            assert kind == EXPECTED[fault.kind] and culprit[fault.kind] in message, (
+                f"{kind}: {message}\n{fault}"
+            )
             delays += [at - float(struck.read_text())] if struck.exists() else []
         return max(delays)
 
@@ -121,7 +136,10 @@ def main():
         slowest[kind] = max(slowest[kind], run(draw(rng, kind)))
     assert slowest["kill"] < 2, slowest
     assert shared_memory_in_use() <= before, "shared memory was left behind"
-    print(f"{args.faults} faults, all named; slowest: {slowest['kill']:.2f} s after a kill, {slowest['stop']:.2f} s after a stop")
+    print(
+        f"{args.faults} faults, all named",
+        f"at most {slowest['kill']:.2f} s after a kill and {slowest['stop']:.2f} s after a stop",
+    )
 
 
 if __name__ == "__main__":

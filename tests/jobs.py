@@ -43,7 +43,9 @@ def stuck():
 
 
 def recompiles_alone():
-    compiled = torch.compile(lambda x, scale: functional.all_reduce(x * scale, "sum", dist.group.WORLD) + 1, backend="tpu")
+    compiled = torch.compile(
+        lambda x, scale: functional.all_reduce(x * scale, "sum", dist.group.WORLD) + 1, backend="tpu"
+    )
     for scale in (2, 2 + dist.get_rank()):
         x = compiled(torch.ones(2).to("tpu"), scale)
     dist.barrier()

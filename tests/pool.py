@@ -5,6 +5,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import signal
 import subprocess
@@ -18,12 +19,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+_worlds = itertools.count()
 
 
 def tpurun(*args, env=None, **options):
     """Starts tpurun with the switches that keep libtpu and name lookups off the network."""
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "examples"))
-    env = {**os.environ, "TPU_SKIP_MDS_QUERY": "1", "PYTHONPATH": paths, **(env or {})}
+    env = {
+        **os.environ,
+        "TPU_SKIP_MDS_QUERY": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": paths,
+        **(env or {}),
+    }
     return subprocess.Popen([BIN / "tpurun", *map(str, args)], env=env, text=True, **options)
 
 
@@ -110,8 +118,14 @@ def fresh_world(timeout=120, backend="tpu_dist", **env):
         dist.destroy_process_group()
     with mock.patch.dict(os.environ, env):
         # The short timeouts that tests ask for are for their calls, not for ranks to reach this line.
-        dist.init_process_group(backend, timeout=timedelta(seconds=120))
-        dist.set_timeout(timedelta(seconds=timeout)) if backend == "tpu_dist" else None
+        options = {}
+        if backend not in ("tpu_dist", None):
+            # Other backends would take the keys of an earlier group for their own.
+            store, rank, size = next(dist.rendezvous("env://"))
+            options = {"store": dist.PrefixStore(str(next(_worlds)), store), "rank": rank, "world_size": size}
+        dist.init_process_group(backend, timeout=timedelta(seconds=120), **options)
+        if backend == "tpu_dist":
+            dist.set_timeout(timedelta(seconds=timeout))
         try:
             yield dist.get_rank()
         finally:

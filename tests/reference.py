@@ -54,7 +54,7 @@ def reduce_op(op, rank):
 
 
 def values(dtype, shape, *seed, any_bits=False):
-    """Different for every seed and element. Those for reductions are small multiples of 1/4, so sums are exact."""
+    """Different for every seed and element. Floats are small multiples of 1/4, so sums are exact."""
     generator = torch.Generator().manual_seed(hash(seed) % 2**63)
     count = math.prod(shape)
     if dtype == torch.bool:

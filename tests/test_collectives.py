@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import tpu_dist
 from pool import fresh_world
 from reference import (
     COMPLEX,
@@ -25,8 +26,6 @@ from reference import (
     reduced,
     values,
 )
-
-import tpu_dist
 
 
 def counted(name):

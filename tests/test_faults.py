@@ -14,11 +14,10 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import tpu_dist
 from pool import BIN, fresh_world
 from reference import values
 from torch.nn.parallel import DistributedDataParallel
-
-import tpu_dist
 from tpu_dist import CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
 
 
@@ -39,10 +38,14 @@ def odd_call(kind, odd, x):
         "operation": lambda: dist.all_gather_single(output, x) if odd else dist.all_reduce(x),
         "dtype": lambda: dist.all_reduce(x.int() if odd else x),
         "shape": lambda: dist.all_reduce(x.view(4, 3) if odd else x),
-        "scalar": lambda: dist.all_gather_single(output[:4], x[0, 0]) if odd else dist.all_gather_single(output, x),
+        "scalar": lambda: (
+            dist.all_gather_single(output[:4], x[0, 0]) if odd else dist.all_gather_single(output, x)
+        ),
         "op": lambda: dist.all_reduce(x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
         "root": lambda: dist.broadcast(x, 1 if odd else 0),
-        "splits": lambda: dist.all_to_all_single(output[:12], x.view(-1), [3] * 4, [4, 2, 3, 3] if odd else [3] * 4),
+        "splits": lambda: dist.all_to_all_single(
+            output[:12], x.view(-1), [3] * 4, [4, 2, 3, 3] if odd else [3] * 4
+        ),
         "place": lambda: dist.all_reduce(x.cpu() if odd else x.to("tpu")),
     }
     with pytest.raises(CollectiveMismatchError) as caught:
@@ -85,7 +88,10 @@ def test_a_mismatch_shows_both_sides_before_anything_is_written(ranks, tmp_path,
 
 
 def test_a_mismatch_across_slices(two_slices, tmp_path):
-    assert all("rank 2       all_reduce max" in message for message in two_slices.run(mismatch, tmp_path, "cpu", "op"))
+    assert all(
+        "rank 2       all_reduce max" in message
+        for message in two_slices.run(mismatch, tmp_path, "cpu", "op")
+    )
 
 
 def known_signatures_under_dispatch(folder):
@@ -137,13 +143,23 @@ def skipped_call(folder, device, how):
 
 
 @pytest.mark.parametrize(
-    ("device", "how"), [("cpu", "group"), ("tpu", "group"), ("cpu", "call"), ("tpu", "call"), ("cpu", "wait"), ("tpu", "monitored")]
+    ("device", "how"),
+    [
+        ("cpu", "group"),
+        ("tpu", "group"),
+        ("cpu", "call"),
+        ("tpu", "call"),
+        ("cpu", "wait"),
+        ("tpu", "monitored"),
+    ],
 )
 def test_a_rank_that_skips_a_call_is_named_in_time(ranks, tmp_path, device, how):
     results = [result for result in ranks.run(skipped_call, tmp_path, device, how) if result]
     assert 1.9 < max(waited for waited, _ in results) < 10
     for _, message in results:
-        assert re.search(r"#2 on group .* rank 1 never arrived\n  rank 1  last called #1 broadcast .*faults\.py", message)
+        assert re.search(
+            r"#2 on group .* rank 1 never arrived\n  rank 1  last called #1 broadcast .*faults\.py", message
+        )
 
 
 def test_a_timeout_across_slices_names_the_rank_and_not_its_relay(two_slices, tmp_path):
@@ -184,7 +200,10 @@ def unmatched_receive(folder, device, sent):
 
 
 def test_a_receive_names_its_peer_and_tag(ranks, tmp_path, device):
-    assert re.search(r"recv f32\[4\] from rank 0 with tag 7 .* timed out", ranks.run(unmatched_receive, tmp_path / "a", device, False)[3])
+    assert re.search(
+        r"recv f32\[4\] from rank 0 with tag 7 .* timed out",
+        ranks.run(unmatched_receive, tmp_path / "a", device, False)[3],
+    )
     assert "rank 0 sent 5 elements of f32" in ranks.run(unmatched_receive, tmp_path / "b", device, True)[3]
 
 
@@ -195,7 +214,9 @@ def leaves(folder, device, how):
         start = time.monotonic()
         if rank == 2:
             time.sleep(0.3)
-            (dist.distributed_c10d._abort_process_group if how == "abort" else dist.destroy_process_group)(group)
+            (dist.distributed_c10d._abort_process_group if how == "abort" else dist.destroy_process_group)(
+                group
+            )
         else:
             with pytest.raises(PeerLostError, match="rank 2"):
                 dist.all_reduce(torch.ones(2, device=device), group=group)
@@ -278,22 +299,35 @@ def test_the_report_finds_the_divergence_in_damaged_records(ranks, tmp_path):
     (tmp_path / "rank-1.json").write_bytes((tmp_path / "rank-1.json").read_bytes()[:-30])
     (tmp_path / "rank-3.json").write_text(json.dumps({"format": 99}))
     text = report(tmp_path).stdout
-    assert re.search(r"diverged at call #2 .*\n  rank 1  all_reduce sum .*\n  rank 2  all_reduce max .*faults\.py:\d+", text)
-    assert "rank-1.json is cut short" in text and "has format 99" in text and "No record from ranks 0,3" in text
+    assert re.search(
+        r"diverged at call #2 .*\n  rank 1  all_reduce sum .*\n  rank 2  all_reduce max .*faults\.py:\d+",
+        text,
+    )
+    assert (
+        "rank-1.json is cut short" in text and "has format 99" in text and "No record from ranks 0,3" in text
+    )
     empty = report(tmp_path / "nothing")
     assert empty.returncode == 2 and "cannot read" in empty.stderr
 
 
 def test_a_record_of_format_1_opens():
-    assert "rank 1 never made #2 all_reduce" in report(Path(__file__).parent / "data" / "flight-format-1").stdout
+    assert (
+        "rank 1 never made #2 all_reduce" in report(Path(__file__).parent / "data" / "flight-format-1").stdout
+    )
 
 
 def footprint(device, calls):
     process, x = psutil.Process(), torch.zeros(2, device=device)
+    # Two ranks are quicker than four on two cores. The device needs them all.
+    members = range(2 if device == "cpu" else 4)
+    busy = dist.new_group(members) if device == "cpu" else None
 
     def churn(count):
-        for index in range(count):
-            dist.all_reduce(x, async_op=index % 10 == 0)
+        for index in range(count if dist.get_rank() in members else 0):
+            dist.all_reduce(x, group=busy, async_op=index % 100 == 0)
+            if index % 500 == 0:
+                x.cpu()  # Or the core's queue of launches is what grows.
+        dist.monitored_barrier(timeout=timedelta(seconds=280))
         dist.all_reduce(x)
         for _ in range(20):
             group = dist.new_group()
@@ -314,8 +348,16 @@ def test_memory_threads_and_descriptors_stay_flat(ranks, device, calls):
 def shared_memory():
     dist.all_reduce(torch.ones(1 << 24))
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/#" in line]
-    modes = {os.stat(f"/proc/self/map_files/{fields[0]}").st_mode & 0o777 for fields in maps} if os.geteuid() == 0 else {0o600}
-    return modes, max(int(end, 16) - int(start, 16) for start, end in (fields[0].split("-") for fields in maps)), {fields[-1] for fields in maps}
+    modes = (
+        {os.stat(f"/proc/self/map_files/{fields[0]}").st_mode & 0o777 for fields in maps}
+        if os.geteuid() == 0
+        else {0o600}
+    )
+    return (
+        modes,
+        max(int(end, 16) - int(start, 16) for start, end in (fields[0].split("-") for fields in maps)),
+        {fields[-1] for fields in maps},
+    )
 
 
 def test_shared_memory_is_bounded_private_and_nameless(ranks):

@@ -8,13 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import tpu_dist
 from pool import fresh_world
 from reference import values
 from test_collectives import counted
 from test_groups import own_group
 from torch._dynamo.utils import counters
-
-import tpu_dist
 
 
 def data(rank, rows=4):
@@ -77,21 +76,35 @@ def in_a_context(x):
 def spelled(spelling):
     with warnings.catch_warnings(action="ignore"):
         cores = torch.tpu.distributed.spmd_safe(layer)
-    return {"plain": layer, "decorator": tpu_dist.spmd_safe(layer), "context": in_a_context, "core's": cores}[spelling]
+    return {"plain": layer, "decorator": tpu_dist.spmd_safe(layer), "context": in_a_context, "core's": cores}[
+        spelling
+    ]
 
 
 @contextlib.contextmanager
 def compiling(handshake, folder=""):
     """Gives the rank, and a function for the graphs fused, the graphs split and our warnings."""
     torch._dynamo.reset()
-    with fresh_world(TPU_DIST_HANDSHAKE=handshake, TPU_DIST_DUMP=str(folder)) as rank, warnings.catch_warnings(record=True, action="always") as caught:
+    with (
+        fresh_world(TPU_DIST_HANDSHAKE=handshake, TPU_DIST_DUMP=str(folder)) as rank,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         fused, split = counted("graphs_fused"), counted("graphs_split")
-        yield rank, lambda: (fused(), split(), [str(each.message) for each in caught if "tpu_dist" in str(each.message)])
+        yield (
+            rank,
+            lambda: (
+                fused(),
+                split(),
+                [str(each.message) for each in caught if "tpu_dist" in str(each.message)],
+            ),
+        )
 
 
 def same_everywhere(folder, handshake, spelling, compiled):
     with compiling(handshake, folder) as (rank, outcome):
-        function = torch.compile(spelled(spelling), backend="tpu", fullgraph=True) if compiled else spelled(spelling)
+        function = (
+            torch.compile(spelled(spelling), backend="tpu", fullgraph=True) if compiled else spelled(spelling)
+        )
         for _ in range(3):
             torch.testing.assert_close(function(data(rank).to("tpu")).cpu(), expected())
         return outcome()
@@ -118,7 +131,11 @@ def differing(handshake, what, spelling):
     with compiling(handshake) as (rank, outcome):
         rows = (lambda rank: 3 if rank == 2 else 4) if what == "shape" else (lambda rank: 4)
         scale, inner = 2.0 if rank == 2 and what != "shape" else 1.0, spelled(spelling)
-        scaled = (lambda x: inner(x) * torch.tensor([scale, 1.0], device="tpu")) if what == "tensor" else (lambda x: inner(x) * scale)
+        scaled = (
+            (lambda x: inner(x) * torch.tensor([scale, 1.0], device="tpu"))
+            if what == "tensor"
+            else (lambda x: inner(x) * scale)
+        )
         function = torch.compile(scaled, backend="tpu")
         for _ in range(2):
             wanted = expected(rows=rows) * torch.tensor([scale, 1.0 if what == "tensor" else scale])
@@ -194,7 +211,12 @@ def test_a_cached_graph_takes_part_and_follows_the_new_layout(ranks, tmp_path, h
     fused = int(handshake != "off")
     assert ranks.run(other_layout, [[0, 1], [2, 3]], handshake, tmp_path) == [(fused, 0)] * 4
     # Ranks 1 and 2 change to a group of another name, so only the other two have a warm cache.
-    assert ranks.run(other_layout, [[2, 0], [1, 3]], handshake, tmp_path) == [(fused, 1), (fused, 0), (fused, 0), (fused, 1)]
+    assert ranks.run(other_layout, [[2, 0], [1, 3]], handshake, tmp_path) == [
+        (fused, 1),
+        (fused, 0),
+        (fused, 0),
+        (fused, 1),
+    ]
 
 
 def mixed_graph():
@@ -205,7 +227,9 @@ def mixed_graph():
         return functional.all_reduce(x * 2, "sum", three) - 1
 
     with compiling("dispatch") as (rank, outcome):
-        groups = [own_group(partition) for partition in ([[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 1, 2], [3]])]
+        groups = [
+            own_group(partition) for partition in ([[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 1, 2], [3]])
+        ]
         head = torch.compile(function, backend="tpu")
         with torch.no_grad():
             result = head(data(rank).to("tpu"), *groups).cpu()
@@ -220,11 +244,15 @@ def test_a_graph_on_a_2d_mesh_with_a_root_and_unequal_groups(ranks):
 
 def dynamic_sizes():
     with compiling("dispatch") as (rank, outcome):
-        compiled = torch.compile(lambda x: functional.all_reduce(x.tanh(), "sum", dist.group.WORLD) * x.size(0), backend="tpu")
+        compiled = torch.compile(
+            lambda x: functional.all_reduce(x.tanh(), "sum", dist.group.WORLD) * x.size(0), backend="tpu"
+        )
         for rows in (3, 5, 3):
             x = data(rank, rows).to("tpu")
             torch._dynamo.mark_dynamic(x, 0, min=2, max=8)
-            torch.testing.assert_close(compiled(x).cpu(), sum(data(other, rows).tanh() for other in range(4)) * rows)
+            torch.testing.assert_close(
+                compiled(x).cpu(), sum(data(other, rows).tanh() for other in range(4)) * rows
+            )
         return outcome()[0]
 
 
@@ -235,7 +263,13 @@ def test_each_size_of_a_dynamic_graph_is_agreed_on(ranks):
 def lacking_in_the_engine():
     x = values(torch.float32, (2, 2, 7, 8), dist.get_rank())
     attention = torch.nn.functional.scaled_dot_product_attention
-    for function in (lambda x: x.cumsum(2), lambda x: x.cumprod(-1), lambda x: (x > 0).cumsum(0), lambda x: x.clone().cumsum_(3), lambda x: attention(x, x, x, is_causal=True)):
+    for function in (
+        lambda x: x.cumsum(2),
+        lambda x: x.cumprod(-1),
+        lambda x: (x > 0).cumsum(0),
+        lambda x: x.clone().cumsum_(3),
+        lambda x: attention(x, x, x, is_causal=True),
+    ):
         torch.testing.assert_close(function(x.to("tpu")).cpu(), function(x))
 
 

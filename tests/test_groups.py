@@ -19,7 +19,10 @@ def own_group(partition):
 
 
 def overlapping(device):
-    with fresh_world(TPU_DIST_VOTE_GRACE="0.2") as rank, warnings.catch_warnings(record=True, action="always") as caught:
+    with (
+        fresh_world(TPU_DIST_VOTE_GRACE="0.2") as rank,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         for members in ([0, 1], [1, 2], [2, 3], [0, 1, 2], [3]):
             group = dist.new_group(members)
             for name in ("all_reduce", "all_gather") if rank in members else ():
@@ -44,7 +47,10 @@ def siblings(device, mode):
         return on_device(), votes()
 
 
-@pytest.mark.parametrize(("device", "mode", "counts"), [("cpu", "vote", (0, 0)), ("tpu", "vote", (3, 3)), ("tpu", "lockstep", (3, 1)), ("tpu", "host", (0, 0))])
+@pytest.mark.parametrize(
+    ("device", "mode", "counts"),
+    [("cpu", "vote", (0, 0)), ("tpu", "vote", (3, 3)), ("tpu", "lockstep", (3, 1)), ("tpu", "host", (0, 0))],
+)
 def test_siblings_that_agree_share_a_launch(ranks, device, mode, counts):
     assert ranks.run(siblings, device, mode) == [counts] * 4
 
@@ -86,7 +92,10 @@ def test_split_and_nested_groups(ranks, device):
 
 def mesh_order(device):
     with fresh_world() as rank:
-        mesh, order = DeviceMesh(device, [[3, 1], [0, 2]], preserve_rank_order=True), torch.empty(2, device=device)
+        mesh, order = (
+            DeviceMesh(device, [[3, 1], [0, 2]], preserve_rank_order=True),
+            torch.empty(2, device=device),
+        )
         dist.all_gather_single(order, torch.tensor([float(rank)]).to(device), group=mesh.get_group(1))
         return order.tolist()
 
@@ -97,7 +106,12 @@ def test_a_mesh_keeps_its_rank_order(ranks, device):
 
 def threads(device):
     with fresh_world(TPU_DIST_VOTE_GRACE="0.3") as rank, warnings.catch_warnings(action="ignore"):
-        groups = [dist.group.WORLD, dist.new_group(), own_group([[0, 1], [2, 3]]), own_group([[0, 2], [1, 3]])]
+        groups = [
+            dist.group.WORLD,
+            dist.new_group(),
+            own_group([[0, 1], [2, 3]]),
+            own_group([[0, 2], [1, 3]]),
+        ]
 
         def work(index):
             for step in range(15):
@@ -105,7 +119,9 @@ def threads(device):
                 x = values(torch.float32, (8,), rank, index, step).to(device)
                 dist.all_reduce(x, group=groups[index])
                 members = dist.get_process_group_ranks(groups[index])
-                assert torch.equal(x.cpu(), sum(values(torch.float32, (8,), member, index, step) for member in members))
+                assert torch.equal(
+                    x.cpu(), sum(values(torch.float32, (8,), member, index, step) for member in members)
+                )
 
         with ThreadPoolExecutor(4) as executor:
             list(executor.map(work, range(4)))

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import tpu_dist
 from pool import run_job
 from test_faults import doomed_world
-
-import tpu_dist
 
 JOBS = Path(__file__).with_name("jobs.py")
 
@@ -40,7 +39,10 @@ def test_a_killed_root_is_named_on_the_device_route_and_tpurun_prints_the_diagno
 
 def test_a_mismatch_of_known_signatures_is_found_without_the_devices_help():
     output = failed_job("late_mismatch", TPU_DIST_VIRTUAL_CHECK="off")
-    assert re.search(r"CollectiveMismatchError: all_reduce #3 .*\n.*rank 0  all_reduce sum.*\n.*rank 1  all_reduce max", output), output
+    assert re.search(
+        r"CollectiveMismatchError: all_reduce #3 .*\n.*rank 0  all_reduce sum.*\n.*rank 1  all_reduce max",
+        output,
+    ), output
     assert "undefined from call #3" in output and "The ranks diverged at call #3" in output
 
 
@@ -57,18 +59,41 @@ def test_recompiling_alone_under_compile_suggests_dispatch():
 
 
 def test_the_virtual_slice_reports_a_broken_eager_promise_by_rank():
-    assert re.search(r"launched different modules.*\n.*rank 0: module.*\n.*rank 1: module", failed_job("broken_promise"))
+    assert re.search(
+        r"launched different modules.*\n.*rank 0: module.*\n.*rank 1: module", failed_job("broken_promise")
+    )
 
 
 def test_a_silent_host_is_lost_after_the_heartbeat_bound(tmp_path):
     # Ranks in different process namespaces cannot see each other's processes, like ranks on different hosts.
-    apart = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit', "sh"]
+    apart = [
+        "unshare",
+        "--map-root-user",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+        "sh",
+        "-c",
+        '"$@"; exit',
+        "sh",
+    ]
     if subprocess.run([*apart, "true"], capture_output=True).returncode and not os.environ.get("CI"):
         pytest.skip("this user cannot make a process namespace")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "BACKEND": "tpu_dist"}
-    env |= {"TPU_DIST_HEARTBEAT_TIMEOUT": "3", "TPU_DIST_FLIGHT_DIR": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    env = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "BACKEND": "tpu_dist",
+    }
+    env |= {
+        "TPU_DIST_HEARTBEAT_TIMEOUT": "3",
+        "TPU_DIST_FLIGHT_DIR": str(tmp_path),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    }
     command = [sys.executable, JOBS, "frozen_on_another_host"]
     frozen = subprocess.Popen([*apart, *command], env=env | {"RANK": "1"})
     try:
@@ -76,7 +101,9 @@ def test_a_silent_host_is_lost_after_the_heartbeat_bound(tmp_path):
     finally:
         frozen.kill()
         frozen.wait()
-    assert re.search(r"PeerLostError: barrier #2 .* rank 1 .* can no longer be reached", done.stderr), done.stderr
+    assert re.search(r"PeerLostError: barrier #2 .* rank 1 .* can no longer be reached", done.stderr), (
+        done.stderr
+    )
 
 
 def interrupted(folder, device):

@@ -18,7 +18,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 STEPS = 3
@@ -75,7 +80,7 @@ def batch(step):
 
 def train(model, device, share, parts=1, loss_of=lambda y: y.square().mean()):
     """Trains on `share(batch)`. With several `parts`, gradients are accumulated first."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     for step in range(STEPS):
         for index, part in enumerate(share(batch(step)).chunk(parts)):
             with model.no_sync() if index < parts - 1 else contextlib.nullcontext():
@@ -100,12 +105,18 @@ def ddp(device, feature):
     model = Net()
     if feature == "unused":
         model.spare = nn.Linear(3, 3)
-    parallel = DistributedDataParallel(model.to(device), find_unused_parameters=feature == "unused", gradient_as_bucket_view=feature == "views")
+    parallel = DistributedDataParallel(
+        model.to(device),
+        find_unused_parameters=feature == "unused",
+        gradient_as_bucket_view=feature == "views",
+    )
     if feature == "bf16 hook":
         parallel.register_comm_hook(None, default_hooks.bf16_compress_hook)
     if feature == "chained hook":
         # At full rank it is exact, and its callbacks wait for further collectives.
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=6, start_powerSGD_iter=2, min_compression_rate=0.1)
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=6, start_powerSGD_iter=2, min_compression_rate=0.1
+        )
         parallel.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     train(parallel, device, quarter, parts=2 if feature == "no_sync" else 1)
     check(model, tolerance=1e-3 if "hook" in feature else 1e-5)
@@ -123,7 +134,9 @@ def test_a_ddp_hook_that_chains_collectives(ranks):
 
 def fsdp1(device):
     with warnings.catch_warnings(action="ignore"):
-        model = FullyShardedDataParallel(Net().to(device), use_orig_params=True, device_id=torch.empty(0, device=device).device)
+        model = FullyShardedDataParallel(
+            Net().to(device), use_orig_params=True, device_id=torch.empty(0, device=device).device
+        )
         train(model, device, quarter)
         with FullyShardedDataParallel.summon_full_params(model):
             check(model)
@@ -142,7 +155,12 @@ def sharded(device, mesh, hidden=10):
 
 def fsdp2(device, shape, divide):
     with fresh_world(TPU_DIST_VOTE_GRACE="30"):
-        model, on_host = sharded(device, init_device_mesh(device, shape, mesh_dim_names=("replica", "shard")[-len(shape) :])), counted("host_calls")
+        model, on_host = (
+            sharded(
+                device, init_device_mesh(device, shape, mesh_dim_names=("replica", "shard")[-len(shape) :])
+            ),
+            counted("host_calls"),
+        )
         for module in (model.up, model.down, model) if divide else ():
             # With twice the loss, this is the mean again, and it takes PREMUL_SUM.
             module.set_gradient_divide_factor(8.0)
@@ -182,16 +200,34 @@ def test_hsdp_on_two_slices_sends_only_the_replica_axis_across(two_slices):
 def tensor_parallel(device, style, compiled=False):
     torch._dynamo.reset()
     with fresh_world(TPU_DIST_HANDSHAKE="compile"):
-        mesh = init_device_mesh(device, (2, 2) if style == "with fsdp" else (1, 4), mesh_dim_names=("data", "tensor"))
+        mesh = init_device_mesh(
+            device, (2, 2) if style == "with fsdp" else (1, 4), mesh_dim_names=("data", "tensor")
+        )
         layout = Shard(1) if style == "sequence" else Replicate()
-        plan = {"up": ColwiseParallel(input_layouts=layout, use_local_output=False), "down": RowwiseParallel(output_layouts=layout)}
+        plan = {
+            "up": ColwiseParallel(input_layouts=layout, use_local_output=False),
+            "down": RowwiseParallel(output_layouts=layout),
+        }
         hidden = 12 if style == "with fsdp" or compiled else 10
-        model = parallelize_module(Net(hidden).to(device), mesh["tensor"], plan | ({"norm": SequenceParallel()} if style == "sequence" else {}))
+        model = parallelize_module(
+            Net(hidden).to(device),
+            mesh["tensor"],
+            plan | ({"norm": SequenceParallel()} if style == "sequence" else {}),
+        )
         fused = counted("graphs_fused")
         if style == "with fsdp":
-            train(fully_shard(model, mesh=mesh["data"]), device, lambda x: x.chunk(2)[mesh["data"].get_local_rank()])
+            train(
+                fully_shard(model, mesh=mesh["data"]),
+                device,
+                lambda x: x.chunk(2)[mesh["data"].get_local_rank()],
+            )
         elif style == "sequence":
-            train(model, device, lambda x: x.chunk(4, 1)[dist.get_rank()], loss_of=lambda y: y.square().mean() / 4)
+            train(
+                model,
+                device,
+                lambda x: x.chunk(4, 1)[dist.get_rank()],
+                loss_of=lambda y: y.square().mean() / 4,
+            )
         else:
             train(torch.compile(model, backend="tpu") if compiled else model, device, lambda x: x)
         check(model, hidden)
@@ -223,11 +259,16 @@ def test_uneven_shards(ranks, device):
 def pipeline(device):
     """Two stages, each on two data-parallel ranks, whose groups do different things."""
     with fresh_world(TPU_DIST_VOTE_GRACE="0.2"), warnings.catch_warnings(action="ignore"):
-        mesh, alone = init_device_mesh(device, (2, 2), mesh_dim_names=("stage", "data")), nn.Sequential(Net(), Net(7))
+        mesh, alone = (
+            init_device_mesh(device, (2, 2), mesh_dim_names=("stage", "data")),
+            nn.Sequential(Net(), Net(7)),
+        )
         stage, part = mesh.get_coordinate()
         own = copy.deepcopy(alone[stage]).to(device)
         place = torch.empty(0, device=device).device
-        schedule = Schedule1F1B(PipelineStage(own, stage, 2, place, group=mesh.get_group("stage")), 2, nn.functional.mse_loss)
+        schedule = Schedule1F1B(
+            PipelineStage(own, stage, 2, place, group=mesh.get_group("stage")), 2, nn.functional.mse_loss
+        )
         x, target = (batch(step).chunk(2)[part].to(device) for step in (0, 1))
         schedule.step(x) if stage == 0 else schedule.step(target=target)
         nn.functional.mse_loss(alone(batch(0)), batch(1)).backward()

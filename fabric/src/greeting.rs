@@ -162,8 +162,8 @@ pub(crate) fn receive_file(socket: &OwnedFd, peer: WorldRank, tick: Tick) -> Res
                     .cmsgs()
                     .map_err(Error::system("cannot receive shared memory (too many open files?)"))?;
                 return match controls.next() {
-                    // SAFETY: the kernel has just given this process the descriptor.
                     Some(ControlMessageOwned::ScmRights(files)) if !files.is_empty() => {
+                        // SAFETY: the kernel has just given this process the descriptor.
                         Ok(unsafe { File::from_raw_fd(files[0]) })
                     }
                     _ => Err(Error::System(String::from_utf8_lossy(&text).trim_end_matches('\0').to_owned())),

@@ -201,12 +201,8 @@ impl Endpoint {
     ) {
         let shared = self.shared();
         // SAFETY: the caller's promise.
-        let request = Request {
-            peer: Some(to),
-            envelope,
-            data: unsafe { Region::from_raw(data.cast_mut(), envelope.len) },
-            done,
-        };
+        let data = unsafe { Region::from_raw(data.cast_mut(), envelope.len) };
+        let request = Request { peer: Some(to), envelope, data, done };
         let mut state = shared.mailbox.state.lock();
         let outbox = shared.check_open().and_then(|()| match state.outboxes.entry(to) {
             Entry::Occupied(entry) => Ok(entry.get().clone()),
@@ -238,8 +234,8 @@ impl Endpoint {
     ) {
         let mailbox = &self.shared().mailbox;
         // SAFETY: the caller's promise.
-        let request =
-            Request { peer: from, envelope, data: unsafe { Region::from_raw(data, envelope.len) }, done };
+        let data = unsafe { Region::from_raw(data, envelope.len) };
+        let request = Request { peer: from, envelope, data, done };
         let mut state = mailbox.state.lock();
         let waiting = state.unclaimed.iter().position(|(from, sent, _)| request.matches(*from, sent));
         match waiting.and_then(|index| state.unclaimed.remove(index)) {

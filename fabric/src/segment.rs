@@ -3,6 +3,7 @@
 //! Each rank has two slots and uses them in turn. It fills one, arrives, waits for the others, and reads
 //! theirs. Whoever has arrived at a step has finished reading the step before, so its slots are free again.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
@@ -30,6 +31,8 @@ const SLOTS: [usize; 2] = [2 * LINE, 3 * LINE + SLOT_BYTES];
 const SPIN: Duration = Duration::from_micros(15);
 /// Until this, a waiting rank offers its core to others. Waking from a futex takes tens of microseconds.
 const YIELD: Duration = Duration::from_micros(300);
+/// Longer than the other ranks of a core take over a small step, and shorter than a time slice.
+const LONG_YIELD: Duration = Duration::from_micros(700);
 
 #[repr(C)]
 struct Common {
@@ -84,6 +87,7 @@ pub(crate) struct Segment {
     /// How many steps this rank has arrived at.
     steps: u64,
     crowded: bool,
+    yields_from: Cell<Instant>,
 }
 
 impl Segment {
@@ -96,7 +100,15 @@ impl Segment {
         // A forked data loader must not keep the memory alive.
         map.advise(Advice::DontFork).map_err(Error::system("cannot map shared memory"))?;
         let crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
-        Ok(Self { map, owner: Owner::current(), ranks, me, steps: 0, crowded })
+        Ok(Self {
+            map,
+            owner: Owner::current(),
+            ranks,
+            me,
+            steps: 0,
+            crowded,
+            yields_from: Cell::new(Instant::now()),
+        })
     }
 
     fn at(&self, rank: usize, offset: usize) -> *mut u8 {
@@ -163,7 +175,15 @@ impl Segment {
             }
             match start.elapsed() {
                 waited if waited < SPIN && !self.crowded => std::hint::spin_loop(),
-                waited if waited < YIELD => std::thread::yield_now(),
+                waited if waited < YIELD && start >= self.yields_from.get() => {
+                    std::thread::yield_now();
+                    // Unrelated work keeps a core for its whole time slice, and a futex's wake-up would not
+                    // wait for that. So after a long yield there are none for a while.
+                    let lost = start.elapsed() - waited;
+                    if lost > LONG_YIELD {
+                        self.yields_from.set(start + waited + 16 * lost.min(TICK));
+                    }
+                }
                 waited if waited < next_tick => {
                     common.sleepers.fetch_add(1, Ordering::SeqCst);
                     futex(&common.arrivals, libc::FUTEX_WAIT, arrivals);

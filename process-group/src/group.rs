@@ -274,13 +274,10 @@ impl Group {
         let (core, identity) = (&self.0, &self.0.identity);
         if core.check().is_ok() {
             core.refuse(Error::Backend(format!("{identity} was aborted")));
-            let notice = Notice::Group(
+            core.world.announce(&Notice::Group(
                 identity.key,
                 Error::PeerLost(format!("rank {} aborted {identity}", core.world.rank)),
-            );
-            postcard::to_stdvec(&notice)
-                .into_iter()
-                .for_each(|payload| core.world.control().announce(payload));
+            ));
         }
         self.close();
     }

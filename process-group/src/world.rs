@@ -107,6 +107,10 @@ impl WorldCore {
         self.groups.lock().get(&key)?.upgrade()
     }
 
+    pub fn failure_of(&self, group: u128) -> Option<Error> {
+        self.failures.lock().get(&group).cloned()
+    }
+
     pub fn live_groups(&self) -> Vec<Arc<GroupCore>> {
         self.groups.lock().values().filter_map(Weak::upgrade).collect()
     }
@@ -133,11 +137,16 @@ impl WorldCore {
 
     /// Acts on a failure that this rank found, and tells the others.
     pub fn publish(&self, notice: Notice) {
-        if self.apply(&notice)
-            && let Ok(payload) = postcard::to_stdvec(&notice)
-        {
-            self.control().announce(payload);
+        if self.apply(&notice) {
+            self.announce(&notice);
         }
+    }
+
+    pub fn announce(&self, notice: &Notice) {
+        if let Notice::Group(key, error) = notice {
+            self.failures.lock().entry(*key).or_insert_with(|| error.clone());
+        }
+        postcard::to_stdvec(notice).into_iter().for_each(|payload| self.control().announce(payload));
     }
 
     fn save(&self, folder: Option<&Path>, failure: Option<String>) -> Result<PathBuf> {
@@ -160,7 +169,11 @@ impl WorldCore {
         let groups = self.live_groups();
         groups.iter().for_each(|group| group.lane.close());
         groups.iter().for_each(|group| group.close());
-        self.control.get().inspect(|control| control.close(FAREWELL));
+        if let Some(control) = self.control.get() {
+            // So that a mismatch in the last launches is still reported.
+            let _ = control.wait_confirmed(control.launches(), FAREWELL / 2);
+            control.close(FAREWELL);
+        }
         self.endpoint.close();
     }
 }
@@ -282,8 +295,7 @@ impl World {
         groups.retain(|_, group| group.strong_count() > 0);
         groups.insert(key, Arc::downgrade(&group.0));
         drop(groups);
-        let failure = self.0.failures.lock().get(&key).cloned();
-        failure.map(|error| group.0.refuse(error));
+        self.0.failure_of(key).map(|error| group.0.refuse(error));
         Ok(group)
     }
 

@@ -5,6 +5,7 @@ mod device;
 mod errors;
 mod frontend;
 mod group;
+mod launch;
 mod mesh;
 mod site;
 mod tensors;
@@ -40,11 +41,13 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(report, module)?)?;
     module.add_function(wrap_pyfunction!(site::skip_frames_under, module)?)?;
+    module.add_function(wrap_pyfunction!(site::call_site, module)?)?;
     module.add_class::<world::World>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<group::Work>()?;
     module.add_class::<device::Device>()?;
     module.add_class::<device::Graph>()?;
+    launch::register(module)?;
     mesh::register(module)?;
     check::register(module)
 }

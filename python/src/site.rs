@@ -35,6 +35,12 @@ fn describe(code: Bound<PyAny>) -> Function {
     Function { _code: code.unbind(), file, is_users: !is_library, sites: HashMap::new() }
 }
 
+/// For the benchmark of what the checks cost.
+#[pyfunction]
+pub fn call_site(py: Python) {
+    std::hint::black_box(current(py));
+}
+
 /// The innermost line outside the libraries, such as `train.py:88`. On the autograd thread there is none, and
 /// it gives the outermost line inside them.
 pub fn current(py: Python) -> Arc<str> {

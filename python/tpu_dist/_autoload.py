@@ -15,6 +15,13 @@ def is_virtual() -> bool:
     return bool(os.environ.get("TPU_DIST_VIRTUAL"))
 
 
+def has_device() -> bool:
+    """torch-tpu adds `torch.tpu` even where it finds no TPU, so that module proves nothing."""
+    import torch
+
+    return torch._C._get_privateuse1_backend_name() == "tpu"
+
+
 def is_quiet() -> bool:
     return is_virtual() and "TPU_DIST_VIRTUAL_VERBOSE" not in os.environ
 
@@ -48,19 +55,18 @@ def activate() -> None:
         return
     _active = True
     with _quietly():
-        import torch
         import torch_tpu._loader
 
         # torch runs its entry points in no set order, and the last backend to register a name gets it.
         torch_tpu._loader.load()
-        if is_virtual() or hasattr(torch, "tpu"):
+        if is_virtual() or has_device():
             from tpu_dist._core import startup
 
             startup.start()
 
 
 class _CoreWatcher:
-    """A program that imports `torch_tpu` before `torch` switches torch's entry points off, ours among them."""
+    """Importing `torch_tpu` before `torch` switches torch's entry points off, ours among them."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as C10dBackend
 from torch.autograd import profiler
 
-from tpu_dist import _compat, _threads, _world
+from tpu_dist import _autoload, _compat, _threads, _world
 from tpu_dist._compat import NAME
 from tpu_dist._errors import ArgumentError, CollectiveTimeoutError
 from tpu_dist._operands import Operands, Side, each
@@ -285,5 +285,5 @@ def _create(given: Any, _options: Any) -> Backend:
 
 
 def register() -> None:
-    devices = ["cpu", "tpu"] if hasattr(torch, "tpu") else ["cpu"]
+    devices = ["cpu", "tpu"] if _autoload.has_device() else ["cpu"]
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)

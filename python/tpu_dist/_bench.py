@@ -19,7 +19,7 @@ Step = Callable[[], Any]
 
 
 def _pattern(rank: int, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Elements `start:start + count` of a rank's input: small integers, so that sums are exact in bf16 too."""
+    """Part of a rank's input: small integers, so that sums are exact in bf16 too."""
     period = ((torch.arange(start, start + 251) % 251) * (2 * rank + 3) + rank) % 13
     return period.to(dtype).repeat(count // 251 + 1)[:count].clone()
 
@@ -104,7 +104,7 @@ def _worst(value: float) -> float:
 
 
 def compare(steps: dict[str, Step], seconds: float, device: str) -> dict[str, float]:
-    """Each step's median time. The batches take turns, so that a busy moment of the machine hits all alike."""
+    """Each step's median time. The batches take turns, so that a busy moment hits all alike."""
 
     def batch(step: Step, count: int) -> float:
         _worst(0)
@@ -174,9 +174,8 @@ def run(args: argparse.Namespace) -> int:
             ]
             copy = f"{problem.bytes / times['copy'] / 1e9:11.2f}" if "copy" in times else " " * 11
             verdict = f"WRONG: {', '.join(row['wrong'])}" if row["wrong"] else "yes"
-            show(
-                f"{_size_text(problem.bytes):>10}{own * 1e6:12.1f}{problem.bus_bytes / own / 1e9:10.3f}{''.join(cells)}{copy}  {verdict}"
-            )
+            ours = f"{_size_text(problem.bytes):>10}{own * 1e6:12.1f}{problem.bus_bytes / own / 1e9:10.3f}"
+            show(f"{ours}{''.join(cells)}{copy}  {verdict}")
             failed |= bool(row["wrong"])
             if args.json and rank == 0:
                 with open(args.json, "a") as file:

@@ -16,7 +16,7 @@ _probe = threading.local()
 def failable(settled: torch.futures.Future[Any]) -> torch.futures.Future[Any]:
     """A future that fails if `settled` is given an exception as its value.
 
-    On 2.15, DDP crashes on a future that was failed with `set_exception`, but not on one whose callback raised.
+    On 2.15, DDP crashes after `set_exception`, but not on a future whose callback raised.
     """
 
     def unwrap(future: torch.futures.Future[Any]) -> Any:
@@ -102,7 +102,7 @@ def mend_torch() -> None:
 
 
 def become_default() -> None:
-    """Makes a group with no backend named ours, for CPU tensors too. torch would set up the accelerator only."""
+    """Makes us the default for CPU tensors too. torch would set up the accelerator only."""
 
     @_wrap(c10d, "_new_process_group_helper")
     def helper(

@@ -9,7 +9,7 @@ from tpu_dist._errors import ArgumentError
 
 Side = torch.Tensor | list[torch.Tensor]
 Slot = tuple[int, list[int], int | None, list[int], list[int]]
-"""The item, the parameter's shape, the padded width of a part, and the elements of the parts given and taken."""
+"""The item, the parameter's shape, a part's padded width, and the sizes of the parts given and taken."""
 
 _SAME_BITS = {1: torch.uint8, 2: torch.int16}
 

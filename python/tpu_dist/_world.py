@@ -50,9 +50,6 @@ class World:
         from tpu_dist._core.executor import Executor
 
         self.executor = Executor(self.size)
-        # Handlers run last in, first out, and the core has registered its own shutdown by now.
-        atexit.unregister(_leave)
-        atexit.register(_leave)
         return _native.Device(self.native, self.executor)
 
     def close(self) -> None:
@@ -73,6 +70,9 @@ def _leave() -> None:
         # The deadlines still hold here, which they would not in the core's own shutdown.
         if world.executor is not None and error is None:
             world.executor.drain()
+        # The core's shutdown, which runs later, would call a barrier on a default group left standing.
+        if world is current and dist.is_initialized():
+            dist.destroy_process_group()
         world.close()
     if "tpu_dist._core.executor" in sys.modules:
         sys.modules["tpu_dist._core.executor"].finish()

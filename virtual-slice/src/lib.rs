@@ -18,6 +18,7 @@ mod devices;
 mod execute;
 mod ffi;
 mod hlo;
+mod host_memory;
 mod job;
 mod plan;
 mod quiet;

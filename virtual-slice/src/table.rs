@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use tpu_dist_pjrt::{Plugin, call, raw_slice, sys};
 
 use crate::job::{Job, required};
-use crate::{Result, compile, devices, execute, ffi, serialized};
+use crate::{Result, compile, devices, execute, ffi, host_memory, serialized};
 
 /// OpenXLA's CPU plugin.
 pub(crate) fn engine() -> Result<Plugin> {
@@ -159,7 +159,8 @@ fn copy_of_engine() -> &'static mut sys::PJRT_Api {
 fn build() -> usize {
     use sys::*;
     let api = copy_of_engine();
-    api.extension_start = topology_extension(api.extension_start);
+    let allocate = entry!(host_memory::allocate, host_memory::AllocateArgs);
+    api.extension_start = host_memory::extension(allocate, topology_extension(api.extension_start));
     api.PJRT_Error_Destroy = Some(destroy_error);
     api.PJRT_Error_Message = Some(error_message);
     api.PJRT_Error_GetCode = entry!(error_code, PJRT_Error_GetCode_Args);

@@ -186,7 +186,7 @@ impl<E: Executor> DeviceRoute<E> {
         for group in groups {
             let routing =
                 &mut turns[sorted.partition_point(|other| other.0.identity.key < group.0.identity.key)];
-            possible &= routing.obstacle(world, group.0.size()).is_none();
+            possible &= Routing::obstacle(world, group.0.size()).is_none();
             if possible && routing.partition().is_none() {
                 possible = !graph.split && self.meet_siblings(graph, &group.0, routing)?;
             }
@@ -247,7 +247,7 @@ impl<E: Executor> DeviceRoute<E> {
     fn meet_siblings(&self, graph: &Graph, group: &Arc<GroupCore>, routing: &mut Routing) -> Result<bool> {
         let (world, identity) = (&self.world, &group.identity);
         let started = self.pending(graph, group);
-        let stance = routing.first_vote(world);
+        let stance = Routing::first_vote(world);
         // It has a name and numbers of its own, since a member that runs eagerly takes no part.
         routing.meetings += 1;
         let name = format!("{} meeting", identity.name).into();

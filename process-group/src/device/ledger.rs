@@ -1,5 +1,6 @@
 //! Enters launches in the control plane's ledger, and words its failures.
 
+use std::io::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -16,6 +17,9 @@ use crate::wait::{Waiter, lost};
 use crate::world::{Notice, WorldCore};
 use crate::{Error, Result};
 
+/// Why a healthy group takes the host route after another group's failure.
+pub(crate) const RETIRED: &str = "the device route has failed; destroy the default group and make it again";
+
 #[derive(Default)]
 pub(crate) struct DeviceState {
     /// Once set, the ranks' launches are out of step for good.
@@ -31,6 +35,12 @@ pub(crate) struct DeviceState {
 impl WorldCore {
     pub fn check_device(&self) -> Result<()> {
         self.device.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Whether the device route has failed with none of this rank's launches in doubt, so that its tensors are
+    /// sound and other groups can go on through the host.
+    pub fn device_is_retired(&self) -> bool {
+        self.device.failure.get().is_some() && self.control().launches() <= self.control().confirmed()
     }
 
     /// Fails the device route and this call's group on every rank, and gives the first failure.
@@ -54,7 +64,16 @@ impl WorldCore {
                     .iter()
                     .flat_map(|side| &side.offer.seats)
                     .map(|seat| u128::from_str_radix(&seat.group, 16));
-                (names.flatten().collect(), self.describe_mismatch(*launch, sides))
+                let groups: Vec<u128> = names.flatten().collect();
+                // An offer that was left behind by a failed group is no fault of the others.
+                match self
+                    .check_device()
+                    .err()
+                    .or_else(|| groups.iter().find_map(|&key| self.failure_of(key)))
+                {
+                    Some(cause) => (Vec::new(), cause),
+                    None => (groups, self.describe_mismatch(*launch, sides)),
+                }
             }
             &Failure::Gone { rank, launch, clean } => match self.device.launches.find(launch) {
                 Some(started) => (vec![started.group.identity.key], lost(&started, rank, clean)),
@@ -63,7 +82,12 @@ impl WorldCore {
                 }
             },
         };
-        self.apply(&Notice::Device(groups, error.clone()));
+        let news = self.apply(&Notice::Device(groups, error.clone()));
+        // The program may make no further call that could raise this.
+        if news && matches!(failure, Failure::Mismatch { launch, .. } if *launch < self.control().launches())
+        {
+            let _ = writeln!(std::io::stderr(), "tpu_dist: {error}");
+        }
         self.check_device().err().unwrap_or(error)
     }
 
@@ -202,7 +226,18 @@ impl WorldCore {
 
     fn verdict(&self, started: &Started, ticket: Ticket, stance: Stance) -> Result<Verdict> {
         let grace = if let Stance::Vote { grace } = stance { grace } else { None };
-        let poll = || ticket.wait(TICK).transpose().map_err(|failure| self.ledger_error(started, &failure));
+        let poll = || {
+            let answer = ticket.wait(TICK).transpose();
+            if let Err(failure @ Failure::Mismatch { .. }) = &answer {
+                self.ledger_failed(failure);
+            }
+            match answer {
+                Ok(None) | Err(_) if self.device_is_retired() && started.group.check().is_ok() => {
+                    Ok(Some(Verdict::Host { reason: RETIRED.into() }))
+                }
+                answer => answer.map_err(|failure| self.ledger_error(started, &failure)),
+            }
+        };
         // A vote ends by itself after its grace, and the call's time then runs on the host route.
         let timeout =
             started.timeout.max(grace.map_or(Duration::ZERO, |grace| grace + Duration::from_secs(1)));

@@ -74,6 +74,8 @@ fn widen(digest: u128) -> Digest {
     wide
 }
 
+type OperandKey = (Operand, [u8; 8]);
+
 struct Compiled<P> {
     program: P,
     operand: Option<Operand>,
@@ -90,7 +92,7 @@ pub struct DeviceRoute<E: Executor> {
     /// By the digest of the collective and of the partition.
     programs: Mutex<HashMap<u128, Arc<Compiled<E::Program>>>>,
     /// The last few operands, by their bytes.
-    operands: Mutex<HashMap<(Operand, [u8; 8]), Arc<E::Buffer>>>,
+    operands: Mutex<HashMap<OperandKey, Arc<E::Buffer>>>,
 }
 
 /// How many operands are kept on the device. A factor that changes each step would otherwise pile up.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_compile_handshake::{Digest, Partition, Stance, partition_digest};
 
+use super::ledger::RETIRED;
 use crate::Subgroups;
 use crate::stats::Counter;
 use crate::world::WorldCore;
@@ -42,22 +43,18 @@ pub(crate) struct Routing {
     /// How often a graph has looked for the group's siblings.
     pub meetings: u64,
     partition: Option<(Partition, Digest)>,
-    /// The group was made after the device route had failed.
-    too_late: bool,
     misses: u32,
     skips: u64,
 }
 
 impl Routing {
     pub fn new(world: &WorldCore, members: &[WorldRank]) -> Self {
-        let too_late = world.device.failure.get().is_some();
         let mut routing = Self {
             on_device: false,
             warned: false,
             signatures: HashMap::new(),
             meetings: 0,
             partition: None,
-            too_late,
             misses: 0,
             skips: 0,
         };
@@ -80,12 +77,10 @@ impl Routing {
     }
 
     /// Why the group can never use the device, if it cannot.
-    pub fn obstacle(&self, world: &WorldCore, size: usize) -> Option<Choice> {
+    pub fn obstacle(world: &WorldCore, size: usize) -> Option<Choice> {
         let world_size = world.size as usize;
-        if self.too_late {
-            Some(Choice::Host(Some(
-                "the device route has failed; destroy the default group and make it again".into(),
-            )))
+        if world.device_is_retired() {
+            Some(Choice::Host(Some(RETIRED.into())))
         } else if size < world_size && world.settings.subgroups == Subgroups::Host {
             Some(Choice::Host(None))
         } else {
@@ -99,7 +94,7 @@ impl Routing {
     }
 
     /// How a group that is promised lockstep looks for its siblings.
-    pub fn first_vote(&self, world: &WorldCore) -> Stance {
+    pub fn first_vote(world: &WorldCore) -> Stance {
         let settings = &world.settings;
         Stance::Vote {
             grace: (settings.subgroups != Subgroups::Lockstep).then(|| settings.vote_grace * FIRST_MEETING),
@@ -107,7 +102,7 @@ impl Routing {
     }
 
     pub fn choose(&mut self, world: &WorldCore, size: usize, promise: Promise) -> Choice {
-        if let Some(obstacle) = self.obstacle(world, size) {
+        if let Some(obstacle) = Self::obstacle(world, size) {
             return obstacle;
         }
         if self.skips > 0 {
@@ -122,7 +117,7 @@ impl Routing {
                 Stance::Vote { grace: Some(settings.vote_grace) }
             }
             _ if lockstep && met => Stance::Firm,
-            _ if lockstep && self.misses == 0 => self.first_vote(world),
+            _ if lockstep && self.misses == 0 => Self::first_vote(world),
             _ => Stance::Vote { grace: Some(settings.vote_grace) },
         })
     }

@@ -60,7 +60,10 @@ pub(crate) fn watch(started: &Started, drain: impl FnOnce() -> Drain) -> Result<
 /// Whether the device finishes its queue within `wait`.
 fn drains(drain: &Drain, wait: Duration) -> bool {
     let (drain, (done, finished)) = (drain.clone(), mpsc::channel());
-    let spawned = std::thread::Builder::new().name("tpu-dist-drain".into()).spawn(move || done.send(drain()));
+    let spawned = std::thread::Builder::new().name("tpu-dist-drain".into()).spawn(move || {
+        drain();
+        done.send(())
+    });
     spawned.is_err() || finished.recv_timeout(wait) != Err(mpsc::RecvTimeoutError::Timeout)
 }
 

@@ -107,8 +107,8 @@ class Executor:
     def refuse_tracing(self, name: str) -> None:
         if seams.modes._get_eager_mode() == seams.modes.INTERNAL_COMPILE_FX_GRAPH:
             raise DistBackendError(
-                f"{name} is called from inside an operator of a compiled graph, where it can be neither checked nor "
-                "split off. Call it through torch.distributed in the compiled function, or outside that function"
+                f"{name} is called from inside an operator of a compiled graph, where it cannot be "
+                "checked or split off. Call it in the compiled function itself, or outside that function"
             )
 
 

@@ -1,7 +1,7 @@
-"""An FX graph as plain data: to keep in a cache, to build afresh for each compile, and to compare between ranks.
+"""An FX graph as plain data: to cache, to build afresh for each compile, and to compare between ranks.
 
-A pickled `GraphModule` is traced again when it is loaded, so a rank with a warm cache would hold another graph
-than the rest.
+A pickled `GraphModule` is traced again when it is loaded, so a rank with a warm cache would hold another
+graph than the rest.
 """
 
 import dataclasses

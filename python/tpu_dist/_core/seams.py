@@ -1,4 +1,4 @@
-"""Every private part of torch-tpu that this package relies on. Importing it checks that they are all there."""
+"""The private parts of torch-tpu that this package relies on. Importing it checks that they are there."""
 
 import ctypes
 import functools
@@ -46,8 +46,9 @@ def _load(name: str) -> Any:
         for path in REQUIRED[name]:
             functools.reduce(getattr, path.split("."), module)
     except (ImportError, AttributeError) as error:
+        installed = importlib.metadata.version("torch-tpu")
         raise ImportError(
-            f"tpu-dist supports torch-tpu {SUPPORTED}, but {importlib.metadata.version('torch-tpu')} is installed "
+            f"tpu-dist supports torch-tpu {SUPPORTED}, but {installed} is installed "
             f"and differs in {name} ({error}). Run: pip install torch-tpu=={SUPPORTED}"
         ) from error
     return module

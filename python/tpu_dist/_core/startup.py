@@ -2,8 +2,12 @@
 
 from typing import Any
 
-from tpu_dist import _autoload, _backend, _compat, _world
+import torch
+
+from tpu_dist import _accelerate, _autoload, _backend, _compat, _world
 from tpu_dist._core import executor, graphs, seams, virtual
+
+_library = torch.library.Library("aten", "IMPL")
 
 
 def _take_over_meshes() -> None:
@@ -18,6 +22,12 @@ def _take_over_meshes() -> None:
     seams.device_mesh.topology_aware_mesh = topology_aware_mesh
 
 
+def _allow_record_stream() -> None:
+    """FSDP1 calls it, and the core lacks it. PJRT keeps a buffer for as long as a launch uses it."""
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::record_stream", "PrivateUse1"):
+        _library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
+
+
 def start() -> None:
     if _autoload.is_virtual():
         virtual.start()
@@ -26,3 +36,5 @@ def start() -> None:
     executor.take_over_regions()
     graphs.take_over_compiler()
     _take_over_meshes()
+    _allow_record_stream()
+    _accelerate.support()

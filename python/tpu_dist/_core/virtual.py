@@ -14,7 +14,7 @@ _overrides: list[torch.library.Library] = []
 
 
 def _scan(combine: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """A running sum or product in log(n) steps. The core's own needs a newer StableHLO than the engine reads."""
+    """A running sum or product in log(n) steps. The core's own is too new for the engine."""
 
     def scan(values: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or (values.dtype if values.is_floating_point() or values.is_complex() else torch.int64)
@@ -70,5 +70,3 @@ def start() -> None:
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch._C._set_sdp_use_overrideable(False)
-    # The engine has no pinned memory, and no use for it.
-    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[method-assign]

@@ -6,7 +6,11 @@ import sysconfig
 
 
 def program(name: str) -> str:
-    found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]))
+    found = shutil.which(
+        name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    )
     if found is None:
-        raise ValueError(f"{name} is neither beside this Python nor on PATH; reinstall the package that has it")
+        raise ValueError(
+            f"{name} is neither beside this Python nor on PATH; reinstall the package that has it"
+        )
     return found

@@ -19,7 +19,9 @@ PEERS = {"cpu": ["gloo", "mpich"], "tpu": ["torch-tpu"]}
 
 
 def _sizes(text: str) -> list[int]:
-    matches = [re.fullmatch(r"([1-9]\d{0,9}) *([KMG]?)(?:I?B)?", part.strip().upper()) for part in text.split(",")]
+    matches = [
+        re.fullmatch(r"([1-9]\d{0,9}) *([KMG]?)(?:I?B)?", part.strip().upper()) for part in text.split(",")
+    ]
     if not all(matches):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes such as 8,4K,64M")
     return [int(match[1]) << 10 * ["", "K", "M", "G"].index(match[2]) for match in matches if match]
@@ -28,13 +30,21 @@ def _sizes(text: str) -> list[int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=list(PEERS), default="cpu")
     parser.add_argument("--ranks", type=int, default=2, help="for CPU tensors (default: 2)")
-    parser.add_argument("--virtual", metavar="SLICE", default="v5p:1x2x1", help="for tpu tensors (default: %(default)s)")
+    parser.add_argument(
+        "--virtual", metavar="SLICE", default="v5p:1x2x1", help="for tpu tensors (default: %(default)s)"
+    )
     parser.add_argument("--tcp", action="store_true", help="treat each rank as a host, over loopback TCP")
     parser.add_argument("--ops", nargs="+", choices=[*OPERATIONS, COALESCED], default=OPERATIONS)
     parser.add_argument("--dtypes", nargs="+", choices=["float32", "bfloat16"], default=["float32"])
-    parser.add_argument("--sizes", type=_sizes, default="8,4K,256K,4M,64M", help="in bytes (default: %(default)s)")
-    parser.add_argument("--peers", nargs="*", choices=["gloo", "mpich", "torch-tpu"], help="default: gloo or torch-tpu")
-    parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each figure (default: %(default)s)")
+    parser.add_argument(
+        "--sizes", type=_sizes, default="8,4K,256K,4M,64M", help="in bytes (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=["gloo", "mpich", "torch-tpu"], help="default: gloo or torch-tpu"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=0.5, help="to spend on each figure (default: %(default)s)"
+    )
     parser.add_argument("--json", metavar="FILE", help="append each row to FILE, as a line of JSON")
 
 

@@ -51,10 +51,21 @@ class Report:
 def _run(command: list[str], **env: str) -> tuple[bool, str]:
     """Whether it succeeded; and its output if so, or else the end of its errors."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=DEADLINE_SECONDS, env={**os.environ, **env})
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=DEADLINE_SECONDS,
+            env={**os.environ, **env},
+        )
     except subprocess.TimeoutExpired:
         return False, f"no result within {DEADLINE_SECONDS} s"
-    return (True, done.stdout) if done.returncode == 0 else (False, "\n" + "\n".join(done.stderr.splitlines()[-25:]))
+    return (
+        (True, done.stdout)
+        if done.returncode == 0
+        else (False, "\n" + "\n".join(done.stderr.splitlines()[-25:]))
+    )
 
 
 def _shared_memory(report: Report) -> None:
@@ -62,7 +73,12 @@ def _shared_memory(report: Report) -> None:
     free = shutil.disk_usage(folder).free if os.access(folder, os.W_OK) else 0
     share = _native.SHARED_BYTES_PER_RANK
     finding = f"{free >> 20} MiB free in {folder}; each rank of each group takes {share >> 10} KiB"
-    report.line(free >= 8 * share, "shared memory", finding, "enlarge it (in Docker: --shm-size), or set TPU_DIST_SHM_DIR")
+    report.line(
+        free >= 8 * share,
+        "shared memory",
+        finding,
+        "enlarge it (in Docker: --shm-size), or set TPU_DIST_SHM_DIR",
+    )
 
 
 def _core(report: Report) -> int:
@@ -73,7 +89,12 @@ def _core(report: Report) -> int:
     devices, seams = json.loads(output.splitlines()[-1])
     for seam in seams:
         report.line(True, "", f"torch_tpu.{seam}")
-    report.line(True if devices else None, "TPU devices", str(devices or "none"), "use: tpurun --virtual v5e:2x2 SCRIPT")
+    report.line(
+        True if devices else None,
+        "TPU devices",
+        str(devices or "none"),
+        "use: tpurun --virtual v5e:2x2 SCRIPT",
+    )
     return int(devices)
 
 
@@ -81,7 +102,12 @@ def _self_test(report: Report, subject: str, flags: list[str], device: str, **en
     bench = ["-m", "tpu_dist", "bench", "--device", device, "--peers", "--sizes", "1M", "--seconds", "0.01"]
     passed, output = _run([program("tpurun"), *flags, *bench], **env)
     finding = "five collectives gave the right results" if passed else output
-    report.line(passed, subject, finding, "mend the lines above first; docs/troubleshooting.md lists errors by message")
+    report.line(
+        passed,
+        subject,
+        finding,
+        "mend the lines above first; docs/troubleshooting.md lists errors by message",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +116,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = Report()
-    report.line(True, "tpu-dist", f"{_native.VERSION}, Python {platform.python_version()}, {platform.machine()}, {_native.VECTOR_UNIT}")
+    report.line(
+        True,
+        "tpu-dist",
+        f"{_native.VERSION}, Python {platform.python_version()}, {platform.machine()}, {_native.VECTOR_UNIT}",
+    )
     has_torch = report.package("torch", ("2.15.", "2.16."), 'pip install "torch>=2.15,<2.17"', required=True)
     has_core = report.package("torch-tpu", ("0.2.0",), INSTALL)
     report.package("libtpu", ("",), INSTALL)
