@@ -15,10 +15,12 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+Command = Sequence[str | Path]
 TIMEOUT = 300
 WORKERS = 4
 # torchrun is measured at its best: without this, its import of torch also loads torch-tpu and libtpu.
@@ -42,10 +44,11 @@ while os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 
 
 @contextmanager
-def launched(command):
+def launched(command: Command) -> Iterator[subprocess.Popen[str]]:
     """A launcher that is stopped at the deadline, or when the block ends."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True, "env": ENV}
-    with subprocess.Popen(command, **options) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=ENV
+    ) as process:
         watchdog = threading.Timer(TIMEOUT, process.terminate)
         watchdog.start()
         try:
@@ -57,24 +60,24 @@ def launched(command):
             process.terminate()
 
 
-def next_line(process, word):
+def next_line(process: subprocess.Popen[str], word: str) -> tuple[float, float]:
     """When the next worker wrote this word, and when its line came out of the launcher."""
-    for line in process.stdout:
+    for line in process.stdout or ():
         if match := re.search(rf"{word} (\S+)", line):
             return float(match[1]), time.monotonic()
-    sys.exit(f"{process.args[0]} ended before a worker said {word!r}")
+    sys.exit(f"{process.args!r} ended before a worker said {word!r}")
 
 
-def resident_mib(pid):
+def resident_mib(pid: int | str) -> float:
     """Summed over the launcher's processes, so pages that they share count twice."""
     if b"worker.py" in b"".join(Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:3]):
         return 0
-    own = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    own = int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     return own + sum(map(resident_mib, children))
 
 
-def one_host(launcher):
+def one_host(launcher: Command) -> tuple[float, float, float]:
     """Milliseconds to the first line, MiB, and milliseconds from a failure until all workers run again."""
     with tempfile.TemporaryDirectory() as folder:
         worker, trigger = Path(folder, "worker.py"), Path(folder, "fail")
@@ -90,7 +93,7 @@ def one_host(launcher):
     return (lines[0][1] - start) * 1e3, memory, (restarted - failed) * 1e3
 
 
-def meeting(tpurun, hosts):
+def meeting(tpurun: Command, hosts: int) -> float:
     """Milliseconds for so many tpuruns to start on loopback, meet, run a worker each and exit."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -98,22 +101,33 @@ def meeting(tpurun, hosts):
     start = time.monotonic()
     with ExitStack() as stack:
         agents = [stack.enter_context(launched([*tpurun, *flags, "printenv", "RANK"])) for _ in range(hosts)]
-        ranks = sorted(int(agent.stdout.read().split()[-1]) for agent in agents)
+        ranks = sorted(int(agent.communicate()[0].split()[-1]) for agent in agents)
     if ranks != list(range(hosts)):
         sys.exit(f"{hosts} hosts got the ranks {ranks}")
     return (time.monotonic() - start) * 1e3
 
 
-def simulated():
+def simulated() -> list[tuple[int, float, int]]:
     """Hosts, seconds and bytes of a simulated job that meets, restarts once and ends."""
-    test = ["cargo", "test", "-q", "-p", "tpu-dist-launcher", "--lib", "--", "--ignored", "--nocapture"]
+    test = [
+        "cargo",
+        "test",
+        "-q",
+        "--release",
+        "-p",
+        "tpu-dist-launcher",
+        "--lib",
+        "--",
+        "--ignored",
+        "--nocapture",
+    ]
     output = subprocess.run(
         test, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True, timeout=1800
     ).stdout
     return [(int(n), float(s), int(b)) for n, s, b in re.findall(r"scaling (\d+) (\S+) (\d+)", output)]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument(

@@ -39,7 +39,13 @@ def measure(seconds: str) -> None:
             check=True,
         )
     for flags, device in ((["--nproc-per-node", "2"], "cpu"), (["--virtual", "v5p:1x2x1"], "tpu")):
-        command = [BIN / "tpurun", *flags, ROOT / "benches" / "steps.py", device, OUT / "steps.jsonl"]
+        command: list[str | Path] = [
+            BIN / "tpurun",
+            *flags,
+            ROOT / "benches" / "steps.py",
+            device,
+            OUT / "steps.jsonl",
+        ]
         subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
     checks = subprocess.check_output(
         ["cargo", "bench", "--quiet", "--package=tpu-dist-process-group", "--bench=checks"], cwd=ROOT

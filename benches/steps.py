@@ -59,7 +59,7 @@ def training(device: str, peer: str, backend: str) -> None:
 
 
 def fusion() -> None:
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name, mode in (("skinny", "off"), ("tpu_dist", "compile")):
         os.environ["TPU_DIST_HANDSHAKE"] = mode
         torch.compiler.reset()
@@ -97,7 +97,8 @@ def memory() -> None:
     dist.all_reduce(torch.ones(1 << 20))
     extra = {}
     for mebibytes in (64, 640):
-        tensor, group = torch.ones(mebibytes << 18), dist.new_group()
+        tensor = torch.ones(mebibytes << 18)
+        group: Any = dist.new_group()
         Path("/proc/self/clear_refs").write_text("5")
         before = _status("VmRSS")
         dist.all_reduce(tensor, group=group)

@@ -19,7 +19,7 @@ from tpu_dist._routes import Request, Span, run_on_tpu
 from tpu_dist._work import DONE, Work, seconds
 
 Tensors = list[torch.Tensor]
-_OP_NAMES = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_OP_NAMES = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _only(tensors: list[Any]) -> list[Any]:
@@ -108,22 +108,22 @@ class Backend(C10dBackend):
                 Work([self.native.message(sending, staged, peer, tag)], tensors, operands.unstage)
             )
 
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         return self._call("all_reduce", tensors, tensors, opts, opts.reduceOp)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work:
         return self.allreduce(tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
         outputs = _only(tensors) if opts.rootRank == self._rank else [[]]
         return self._call("reduce", _only(tensors), outputs, opts, opts.reduceOp, opts.rootRank)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         return self._call("broadcast", _only(tensors), tensors, opts, None, opts.rootRank)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self._call("all_gather", inputs, outputs, opts)
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work:
@@ -138,17 +138,17 @@ class Backend(C10dBackend):
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         return self._call("all_gather", inputs, outputs, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self._call("gather", inputs, outputs or [[]], opts, None, opts.rootRank)
 
     def gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work:
-        outputs = [output if opts.rootRank == self._rank else []]
+        outputs: list[Side] = [output if opts.rootRank == self._rank else []]
         return self._call("gather", [tensor], outputs, opts, None, opts.rootRank)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         return self._call("scatter", inputs or [[]], outputs, opts, None, opts.rootRank)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Any], opts: Any) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Any], opts: Any) -> Work:
         return self._call("reduce_scatter", inputs, outputs, opts, opts.reduceOp)
 
     reduce_scatter_single_coalesced = reduce_scatter
@@ -166,10 +166,10 @@ class Backend(C10dBackend):
     ) -> Work:
         return self._call("all_to_all", [tensor], [output], opts, None, 0, (input_splits, output_splits))
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         return self._call("all_to_all", [inputs], [outputs], opts)
 
-    def barrier(self, opts: Any) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any) -> Work:
         return self._call("barrier", [], [], opts)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
@@ -184,10 +184,10 @@ class Backend(C10dBackend):
                 error.args = (f"{error}\n{late[1].capitalize()} failed to pass monitoredBarrier",)
             raise
 
-    def send(self, tensors: Tensors, to: int, tag: int) -> Work:  # type: ignore[override]
+    def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         return self._message(True, tensors, to, tag)
 
-    def recv(self, tensors: Tensors, source: int, tag: int) -> Work:  # type: ignore[override]
+    def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
         return self._message(False, tensors, source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
@@ -228,7 +228,7 @@ class Backend(C10dBackend):
         self._options._timeout = timeout
         self.native.set_timeout(timeout.total_seconds())
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         """A group connects at its first call."""
 
     def perform_nocolor_split(self, device: torch.device) -> None:

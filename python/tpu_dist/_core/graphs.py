@@ -142,7 +142,7 @@ class Fusable(_Artifact):  # type: ignore[misc]
             swapped = fx.node.map_aggregate(
                 (step.args, step.kwargs), lambda value: f"group {number}" if value == group else value
             )
-            return dataclasses.replace(step, args=swapped[0], kwargs=swapped[1])  # type: ignore[index]
+            return dataclasses.replace(step, args=swapped[0], kwargs=swapped[1])
 
         inputs = [f"input {index}: {_describe_input(value)}" for index, value in enumerate(args)]
         steps = self._recipe.lines({index: anonymous(index, group) for index, group in self._groups.items()})

@@ -107,7 +107,7 @@ class Recipe:
                 _target(module, node),
                 *fx.node.map_aggregate((node.args, node.kwargs), encode),
                 node.meta.get("recompute"),
-            )  # type: ignore[misc,call-arg]
+            )
             for node in refs
         ]
 

@@ -1,0 +1,141 @@
+//! Ranks and their variables for a launcher other than tpurun: `tpu_dist.ray`.
+
+use std::collections::HashSet;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use tpu_dist_launcher::{DEFAULT_BASE_PORT, TpuJob, VirtualSlice, tpu_variables};
+use tpu_dist_topology::{Slice, Topology};
+
+use crate::mesh::invalid;
+
+/// Where a process runs. The fields are in the order that decides ranks.
+#[derive(FromPyObject, PartialEq, Eq, PartialOrd, Ord)]
+#[pyo3(from_item_all)]
+struct Seat {
+    /// The name of the host's slice, if it is a TPU host.
+    slice: Option<String>,
+    /// The host's number in its slice.
+    worker: Option<u32>,
+    /// Tells hosts apart, even those that share an address.
+    node: String,
+    /// The device that the scheduler gave the process.
+    device: Option<u32>,
+    address: String,
+}
+
+type Variables = Vec<(&'static str, Option<String>)>;
+
+#[derive(IntoPyObject)]
+struct SliceFacts {
+    generation: String,
+    dims: Vec<u32>,
+    devices: u32,
+    devices_per_chip: u32,
+    hosts: u32,
+}
+
+#[pyfunction]
+fn describe_slice(name: &str) -> PyResult<SliceFacts> {
+    let slice: Slice = name.parse().map_err(invalid)?;
+    let generation = slice.generation();
+    Ok(SliceFacts {
+        generation: generation.to_string(),
+        dims: slice.dims()[..generation.axes()].to_vec(),
+        devices: slice.device_count(),
+        devices_per_chip: generation.devices_per_chip(),
+        hosts: slice.hosts(),
+    })
+}
+
+/// For each rank, the position in `seats` of the process that takes it.
+#[pyfunction]
+fn rank_order(seats: Vec<Seat>) -> Vec<usize> {
+    let mut order: Vec<_> = (0..seats.len()).collect();
+    order.sort_by_key(|&position| &seats[position]);
+    order
+}
+
+/// Whether `seats`, in rank order, are whole slices with a device for each rank.
+fn check(slice: Slice, seats: &[Seat], is_virtual: bool) -> Result<(), String> {
+    let size = slice.device_count() as usize;
+    if seats.is_empty() || !seats.len().is_multiple_of(size) {
+        return Err(format!("{slice} needs one actor for each of its {size} devices, not {}", seats.len()));
+    }
+    let mut taken = HashSet::new();
+    for (rank, seat) in seats.iter().enumerate() {
+        let first = &seats[rank - rank % size];
+        if seat.slice != first.slice && (seat.device.is_some() || !is_virtual) {
+            let [one, other] = [first, seat].map(|seat| seat.slice.as_deref().unwrap_or("no slice"));
+            return Err(format!("the actors do not fill whole {slice} slices: {one} is mixed with {other}"));
+        }
+        match seat.device {
+            Some(device) if !taken.insert((&seat.node, device)) => {
+                return Err(format!("two actors on {} hold TPU device {device}", seat.address));
+            }
+            None if !is_virtual => {
+                return Err(format!(
+                    "an actor on {} holds no TPU: give each resources={{\"TPU\": 1}}, or pass virtual=True",
+                    seat.address
+                ));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The variables of every rank, given the seats in rank order. `plugins` makes the slice virtual.
+#[pyfunction]
+fn rank_variables(name: &str, seats: Vec<Seat>, plugins: Option<[String; 2]>) -> PyResult<Vec<Variables>> {
+    let slice: Slice = name.parse().map_err(invalid)?;
+    check(slice, &seats, plugins.is_some()).map_err(PyValueError::new_err)?;
+    let size = slice.device_count() as usize;
+    let topology = Topology::new(slice, (seats.len() / size) as u32).map_err(invalid)?;
+    let plugins = plugins.map(|[plugin, engine]| VirtualSlice { plugin, engine });
+    let hosts: Vec<_> = seats.chunk_by(|one, other| one.node == other.node).collect();
+    let addresses: Vec<_> = seats.iter().map(|seat| seat.address.clone()).collect();
+
+    let mut ranks = Vec::new();
+    for (group_rank, host) in hosts.iter().enumerate() {
+        for (local_rank, seat) in host.iter().enumerate() {
+            let rank = ranks.len();
+            let first = rank - rank % size;
+            let job = TpuJob {
+                topology,
+                slice_hosts: &addresses[first..first + size],
+                first_host: &addresses[0],
+                // Slices that share a host's devices must not share its ports.
+                base_port: DEFAULT_BASE_PORT + seats[first].device.unwrap_or(0) as u16,
+                virtual_slice: plugins.as_ref(),
+            };
+            let mut variables = tpu_variables(&job, rank as u32).map_err(invalid)?;
+            let numbers = [
+                ("RANK", rank),
+                ("LOCAL_RANK", local_rank),
+                ("GROUP_RANK", group_rank),
+                ("WORLD_SIZE", seats.len()),
+                ("LOCAL_WORLD_SIZE", host.len()),
+                ("GROUP_WORLD_SIZE", hosts.len()),
+            ];
+            variables.extend(numbers.map(|(name, number)| (name, Some(number.to_string()))));
+            variables.extend([
+                ("MASTER_ADDR", Some(addresses[0].clone())),
+                ("TPU_DIST_ADDR", (hosts.len() > 1).then(|| seat.address.clone())),
+                // Without it, torch-tpu would take the device numbered LOCAL_RANK.
+                ("TPU_VISIBLE_DEVICES", seat.device.map(|device| device.to_string())),
+                // Ray describes an actor's one chip as a slice of its own.
+                ("TPU_CHIPS_PER_HOST_BOUNDS", None),
+                ("TPU_HOST_BOUNDS", None),
+            ]);
+            ranks.push(variables);
+        }
+    }
+    Ok(ranks)
+}
+
+pub(crate) fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(describe_slice, module)?)?;
+    module.add_function(wrap_pyfunction!(rank_order, module)?)?;
+    module.add_function(wrap_pyfunction!(rank_variables, module)?)
+}

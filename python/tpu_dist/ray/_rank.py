@@ -1,0 +1,79 @@
+"""The steps that turn an actor's process into a rank. They run in the actor, in this order."""
+
+import importlib
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import ray
+
+from tpu_dist import _autoload
+from tpu_dist.ray import _virtual
+
+_joined = False
+_listener: socket.socket | None = None
+_store: Any = None
+"""Rank 0 serves the job's store for as long as it lives."""
+
+
+def seat() -> dict[str, Any]:
+    """Where Ray put this actor, as `_native.rank_order` takes it."""
+    if _joined:
+        raise RuntimeError(
+            "this actor has already joined a group, which a process can do once: start new actors"
+        )
+    context = ray.get_runtime_context()
+    devices, labels = context.get_accelerator_ids().get("TPU", []), context.get_node_labels()
+    if len(devices) > 1:
+        raise ValueError(f"a rank drives one device, but this actor holds {len(devices)} TPUs")
+    worker = labels.get("ray.io/tpu-worker-id")
+    return {
+        "slice": labels.get("ray.io/tpu-slice-name"),
+        "worker": None if worker is None else int(worker),
+        "node": context.get_node_id(),
+        "device": int(devices[0]) if devices else None,
+        "address": ray.util.get_node_ip_address(),
+    }
+
+
+def open_port() -> int:
+    """The store takes over this very socket, so nothing can take the port in between."""
+    global _listener
+    _listener = socket.create_server((ray.util.get_node_ip_address(), 0), backlog=socket.SOMAXCONN)
+    return int(_listener.getsockname()[1])
+
+
+def configure(variables: dict[str, str | None]) -> None:
+    global _joined
+    if plugin := variables.get("TPU_LIBRARY_PATH"):
+        _virtual.check_not_too_late(plugin)
+    _joined = True
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def connect(init_process_group: bool, timeout: float) -> None:
+    global _store
+    is_virtual = _autoload.is_virtual()
+    if not (init_process_group or is_virtual or _listener):
+        return
+    import torch.distributed as dist
+
+    if _listener is not None:
+        host, port = _listener.getsockname()
+        _store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=_listener.detach()
+        )
+    if is_virtual:
+        _virtual.start_device()
+    if init_process_group:
+        if not _autoload.has_device():
+            raise RuntimeError(
+                'Ray gave this actor a TPU, but torch finds none: pip install "tpu-dist[tpu]" on every node'
+            )
+        dist.init_process_group("tpu_dist", timeout=timedelta(seconds=timeout))
+        importlib.import_module("tpu_dist.ray.collective")

@@ -1,0 +1,65 @@
+"""Reserves whole slices through Ray's slice placement groups."""
+
+from typing import Any
+
+import ray
+from ray.util.tpu import SlicePlacementGroup, slice_placement_group
+
+from tpu_dist import _native
+from tpu_dist.ray._join import free_resources
+
+_RAY_GENERATIONS = {"v5e": "v5litepod", "tpu7x": "v7x"}
+
+
+def _shortage(topology: str, slices: int, timeout: float) -> TimeoutError:
+    devices = _native.describe_slice(topology)["devices"] * slices
+    return TimeoutError(
+        f"Ray could not reserve {slices} x {topology} ({devices} TPU devices) in {timeout:g} s, with these "
+        f"resources free: {free_resources()}. Add nodes, raise `timeout`, or pass virtual=True"
+    )
+
+
+def reserve(topology: str, slices: int, timeout: float) -> SlicePlacementGroup:
+    """One bundle for each device."""
+    facts = _native.describe_slice(topology)
+    generation = _RAY_GENERATIONS.get(facts["generation"], facts["generation"])
+    label = {"ray.io/accelerator-type": f"TPU-{generation.upper()}"}
+    try:
+        return slice_placement_group(  # type: ignore[no-any-return]
+            "x".join(map(str, facts["dims"])),
+            generation,
+            resources_per_bundle={"TPU": 1, "CPU": 0},
+            num_slices=slices,
+            tpu_resource_per_chip=facts["devices_per_chip"],
+            bundle_label_selector=[label] * (facts["devices"] * slices),
+            head_reservation_timeout_s=timeout,
+            # Ray pins bundles to hosts only on a slice of several. It would spread those of a one-host slice.
+            pg_per_slice=True,
+            strategy="STRICT_PACK" if facts["hosts"] == 1 else "SPREAD",
+        )
+    except TimeoutError as error:
+        raise _shortage(topology, slices, timeout) from error
+
+
+def bundles(reservation: SlicePlacementGroup, topology: str, timeout: float) -> list[tuple[Any, int]]:
+    """Waits for the reservation, and returns the placement group and the bundle of each device."""
+    try:
+        groups = reservation.slice_placement_groups
+    except ValueError:
+        groups = [group for group in [reservation.placement_group] if group is not None]
+    devices = _native.describe_slice(topology)["devices"] * reservation.num_slices
+    places = [
+        (group, index)
+        for group in groups
+        for index, bundle in enumerate(group.bundle_specs)
+        for _ in range(int(bundle.get("TPU", 0)))
+    ]
+    if len(places) != devices:
+        raise ValueError(
+            f"the reservation holds {len(places)} TPU devices, "
+            f"but {reservation.num_slices} x {topology} has {devices}"
+        )
+    _, pending = ray.wait([group.ready() for group in groups], num_returns=len(groups), timeout=timeout)
+    if pending:
+        raise _shortage(topology, reservation.num_slices, timeout)
+    return places

@@ -1,0 +1,271 @@
+"""Scenarios that share one Ray cluster: a head, two faked slices of two hosts, and a lone host.
+
+test_ray.py runs this offline. It writes each scenario's failure, or null, to results.json.
+"""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+from ray.util.tpu import slice_placement_group
+from tpu_dist.ray import SliceGroup, join, virtual_runtime_env
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SCENARIOS = []
+SLICE = "v5e:2x2"
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def start_cluster():
+    """Ray labels a node from these variables. With all four set, it asks no metadata server."""
+    cluster = Cluster()
+
+    def add(name, worker, kind, shape, **options):
+        os.environ.update(
+            TPU_NAME=name, TPU_WORKER_ID=str(worker), TPU_ACCELERATOR_TYPE=kind, TPU_TOPOLOGY=shape
+        )
+        cluster.add_node(object_store_memory=80 << 20, include_dashboard=False, **options)
+
+    add("head", 0, "v4-8", "2x2x1", num_cpus=2)
+    for name, worker in [("b", 1), ("a", 1), ("b", 0), ("a", 0)]:
+        add(name, worker, "v5litepod-4", "2x2", num_cpus=0, resources={"TPU": 2})
+    add("lone", 0, "v6e-4", "2x2", num_cpus=0, resources={"TPU": 4})
+    os.environ["RAY_ADDRESS"] = cluster.address
+    ray.init(cluster.address)
+    return cluster
+
+
+@ray.remote(num_cpus=0)
+class Actor:
+    def call(self, function):
+        return function()
+
+
+def on_host(name, worker, **options):
+    labels = {"ray.io/tpu-slice-name": name, "ray.io/tpu-worker-id": str(worker)}
+    return Actor.options(resources={"TPU": 1}, label_selector=labels, **options).remote()
+
+
+def call(actors, function):
+    return ray.get([actor.call.remote(function) for actor in actors], timeout=200)
+
+
+def whereabouts():
+    context = ray.get_runtime_context()
+    labels = context.get_node_labels()
+    host = labels["ray.io/tpu-slice-name"] + labels["ray.io/tpu-worker-id"]
+    return dict(os.environ, host=host, given=context.get_accelerator_ids()["TPU"][0])
+
+
+def check_two_slices(ranks):
+    def column(name):
+        return " ".join(rank[name] for rank in ranks)
+
+    assert column("host") == "a0 a0 a1 a1 b0 b0 b1 b1"
+    assert column("RANK") == "0 1 2 3 4 5 6 7"
+    assert column("LOCAL_RANK") == column("TPU_VISIBLE_DEVICES") == column("given") == "0 1 0 1 0 1 0 1"
+    assert column("GROUP_RANK") == "0 0 1 1 2 2 3 3"
+    assert column("MEGASCALE_SLICE_ID") == "0 0 0 0 1 1 1 1"
+    shared = {
+        "WORLD_SIZE": "8",
+        "LOCAL_WORLD_SIZE": "2",
+        "TORCH_TPU_TOPOLOGY": "2,2,1",
+        "TORCH_TPU_SLICEBUILDER_ADDRESSES": ",".join(f"127.0.0.1:{port}" for port in range(8070, 8074)),
+        "MEGASCALE_COORDINATOR_ADDRESS": "127.0.0.1:8080",
+        "MEGASCALE_NUM_SLICES": "2",
+        "MASTER_PORT": ranks[0]["MASTER_PORT"],
+    }
+    for rank in ranks:
+        assert {name: rank[name] for name in shared} == shared
+
+
+def wait_until_all_tpus_are_free():
+    deadline = time.monotonic() + 100
+    while ray.available_resources().get("TPU") != 12:
+        assert time.monotonic() < deadline, ray.available_resources()
+        time.sleep(0.1)
+
+
+def example(name, *args):
+    command = [sys.executable, EXAMPLES / name, *args]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=400).stdout
+
+
+@scenario
+def interleaved_actors_are_ranked_by_slice_then_host():
+    actors = [on_host(name, worker) for _ in range(2) for worker in (1, 0) for name in "ba"]
+    with pytest.raises(ValueError, match="one actor for each of its 4 devices, not 3"):
+        join(actors[:3], SLICE)
+    with pytest.raises(ValueError, match="a is mixed with b"):
+        join(actors[:4], SLICE)
+    with pytest.raises(ValueError, match="listed twice"):
+        join(actors[:2] * 2, SLICE)
+    check_two_slices(call(join(actors, SLICE, init_process_group=False), whereabouts))
+    with pytest.raises(RuntimeError, match="already joined"):
+        join(actors, SLICE)
+
+
+@scenario
+def a_slice_placement_group_spans_two_slices():
+    reservation = slice_placement_group("2x2", "v5litepod", {"CPU": 0}, num_slices=2, chips_per_vm=2)
+    try:
+        with pytest.raises(ValueError, match="holds 8 TPU devices, but 2 x v5e:2x4 has 16"):
+            SliceGroup("v5e:2x4", reservation=reservation)
+        with SliceGroup(SLICE, reservation=reservation, init_process_group=False) as group:
+            check_two_slices(group.run(whereabouts))
+    finally:
+        reservation.shutdown()
+
+
+@scenario
+def a_rank_uses_the_device_that_ray_gave_it():
+    others = [on_host("lone", 0) for _ in range(3)]
+    assert sorted(other["given"] for other in call(others, whereabouts)) == ["0", "1", "2"]
+    with SliceGroup("v6e:1x1", init_process_group=False) as group:
+        [rank] = group.run(whereabouts)
+    assert (rank["host"], rank["LOCAL_RANK"], rank["TPU_VISIBLE_DEVICES"]) == ("lone0", "0", "3")
+    assert "MEGASCALE_NUM_SLICES" not in rank
+
+
+@scenario
+def too_few_resources_is_an_error():
+    for topology, slices in [("v6e:2x2", 2), ("v6e:4x4", 1)]:
+        with pytest.raises(TimeoutError, match=rf"could not reserve {slices} x {topology} .* free"):
+            SliceGroup(topology, slices, timeout=1)
+    with pytest.raises(TimeoutError, match=r"actors \[0\] of 1 did not start"):
+        join([on_host("absent", 0)], "v5e:1x1", timeout=1)
+    with pytest.raises(ValueError, match="holds no TPU"):
+        join([Actor.remote()], "v5e:1x1")
+
+
+def every_ray_collective():
+    import numpy
+    import torch
+    import tpu_dist
+    from ray.util import collective
+
+    rank, seen = int(os.environ["RANK"]), {}
+    with pytest.raises(ValueError, match=f"rank {rank} of 2, not {1 - rank} of 2"):
+        collective.init_collective_group(2, 1 - rank, "tpu_dist")
+    collective.init_collective_group(2, rank, "tpu_dist")
+
+    def fresh(name):
+        seen[name] = torch.tensor([rank + 2.0]).to("tpu")
+        return seen[name]
+
+    collective.allreduce(fresh("product"), op=collective.types.ReduceOp.PRODUCT)
+    collective.reduce(fresh("reduce"), dst_rank=1)
+    collective.broadcast(fresh("broadcast"), src_rank=1)
+    collective.allgather([fresh("first"), fresh("second")], fresh("own"))
+    collective.reducescatter(fresh("scatter"), [seen["own"], seen["own"] * 10])
+    (collective.recv if rank else collective.send)(fresh("message"), 1 - rank)
+    seen["numpy"] = numpy.array([rank + 2.0])
+    collective.allreduce(seen["numpy"])
+    collective.barrier()
+    assert tpu_dist.stats()["device_calls"] >= 5
+    return {name: value.item() for name, value in seen.items()}
+
+
+@scenario
+def own_actors_on_two_slices_run_ray_collectives():
+    actors = [on_host(name, 0, runtime_env=virtual_runtime_env()) for name in "ba"]
+    call(actors[:1], lambda: __import__("torch").__name__)
+    ranks = join(actors, "v5e:1x1", virtual=True)
+    assert ranks == actors[::-1]
+    both = {"product": 6, "broadcast": 3, "first": 2, "second": 3, "message": 2, "numpy": 5}
+    assert call(ranks, every_ray_collective) == [
+        both | {"own": 2, "reduce": 2, "scatter": 5},
+        both | {"own": 3, "reduce": 5, "scatter": 50},
+    ]
+
+
+def add_ranks(dying=None):
+    import torch
+    import tpu_dist
+
+    total = torch.tensor([torch.distributed.get_rank() + 1.0]).to("tpu")
+    if torch.distributed.get_rank() == dying:
+        os._exit(1)
+    try:
+        torch.distributed.all_reduce(total)
+        return total.item()
+    except tpu_dist.PeerLostError as error:
+        return f"PeerLostError: {error}"
+
+
+@scenario
+def a_dead_actor_is_reported_and_the_group_forms_again():
+    with SliceGroup("v5p:1x2x1", virtual=True) as group:
+        assert group.run(add_ranks) == [3, 3]
+        survivor = group.submit(add_ranks, dying=1)[0]
+        assert str(ray.get(survivor, timeout=100)).startswith("PeerLostError")
+        with pytest.raises(ray.exceptions.RayActorError):
+            group.run(os.getpid)
+        group.restart()
+        assert group.run(add_ranks) == [3, 3]
+    with pytest.raises(RuntimeError, match="shut down"):
+        group.run(add_ranks)
+
+
+@scenario
+def the_actors_example_runs():
+    assert "sums: [3.0, 3.0]" in example("ray_actors.py", "--virtual", "--topology", "v5e:1x1")
+
+
+@scenario
+def ray_train_recovers_from_a_lost_worker():
+    import torch
+
+    output = example("ray_train.py", "--steps", "5", "--crash-at", "3")
+    result = ast.literal_eval(output.rpartition("result: ")[2].splitlines()[0])
+    torch.manual_seed(0)
+    line = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(line.parameters(), lr=0.1)
+    for step in range(5):
+        xs = [
+            torch.randn(32, 4, generator=torch.Generator().manual_seed(1000 * step + rank)) for rank in (0, 1)
+        ]
+        losses = [torch.nn.functional.mse_loss(line(x), x.sum(1, keepdim=True)) for x in xs]
+        optimizer.zero_grad()
+        (sum(losses) / 2).backward()
+        optimizer.step()
+    # The worker may die before Ray has taken the last checkpoint.
+    assert result.pop("first_step") in (2, 3)
+    assert result == {"device": "tpu", "loss": pytest.approx(losses[0].item(), rel=1e-5)}
+
+
+def attempt(function):
+    started = time.monotonic()
+    try:
+        function()
+        wait_until_all_tpus_are_free()
+    except (Exception, pytest.fail.Exception):
+        traceback.print_exc()
+        return traceback.format_exc()
+    finally:
+        print(f"{function.__name__}: {time.monotonic() - started:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    # Ray's socket paths must be short, which pytest's folders are not.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["RAY_TMPDIR"]:
+        cluster = start_cluster()
+        try:
+            chosen = [each for each in SCENARIOS if each.__name__ in sys.argv[1:]]
+            Path("results.json").write_text(json.dumps({each.__name__: attempt(each) for each in chosen}))
+        finally:
+            ray.shutdown()
+            cluster.shutdown()

@@ -1,0 +1,56 @@
+"""The Hugging Face examples on a virtual slice, against one process on the CPU."""
+
+import json
+import re
+import sys
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from . import offline
+
+pytestmark = pytest.mark.timeout(1800)
+MODEL = "distilbert/distilgpt2"
+TWO_DEVICES = (offline.TPURUN, "--virtual", "v5p:1x2x1")
+ON_THE_CPU = """
+import sys, torch, hf_finetune, hf_trainer, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+tokens = torch.tensor([tokenizer(text).input_ids[:16] for text in hf_finetune.FACTS[:2]])
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+for step in range(2):
+    loss = model(tokens, labels=tokens).loss
+    print(f"step {step} loss {loss.item()}")
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+sys.argv[1:] = ["--steps", "3", "--batch", "8"]
+hf_trainer.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def cache():
+    """The one download, made before the network goes away."""
+    snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*.json"])
+    return {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(cache, tmp_path_factory):
+    variables = cache | {"PYTHONPATH": str(offline.EXAMPLES), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    return offline.run(tmp_path_factory.mktemp("cpu"), sys.executable, "-c", ON_THE_CPU, MODEL, **variables)
+
+
+def test_distilgpt2_fine_tunes_with_fsdp2(cache, on_the_cpu, tmp_path):
+    output = offline.run(tmp_path, *TWO_DEVICES, offline.EXAMPLES / "hf_finetune.py", "--steps", 2, **cache)
+    ours, theirs = ([*map(float, re.findall(r"step \d loss (\S+)", text))] for text in (output, on_the_cpu))
+    assert ours[1] < ours[0]
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_an_unchanged_trainer_script_trains_as_one_job(on_the_cpu, tmp_path):
+    output = offline.run(tmp_path, *TWO_DEVICES, offline.EXAMPLES / "hf_trainer.py", "--steps", 3)
+    [ours] = re.findall(r"2 x tpu, losses: (.*)", output)
+    [theirs] = re.findall(r"1 x cpu, losses: (.*)", on_the_cpu)
+    assert json.loads(ours) == pytest.approx(json.loads(theirs), rel=1e-4)
