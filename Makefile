@@ -5,17 +5,26 @@ BIN := $(CURDIR)/.venv/bin
 # Importing torch loads libtpu, which would otherwise ask a cloud metadata server where it is.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: setup build demo test lint bench wheel check-wheel check-git-install faults lock
+CRATES := --workspace --features tpu-dist-launcher/hwloc
+
+.PHONY: setup python-packages crates build demo test lint bench wheel check-wheel check-git-install faults lock
 
 setup: .venv/installed build
 
 .venv/installed: requirements.lock pyproject.toml scripts/system-packages.sh
 	scripts/system-packages.sh
+	$(MAKE) --no-print-directory --jobs 2 python-packages crates
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	touch $@
+
+python-packages:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirements requirements.lock
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
-	touch $@
+
+# The editable install would build these too, but only after the download.
+crates:
+	cargo build --release --locked $(CRATES)
 
 build: .venv/installed
 	$(BIN)/python python/build_native.py
@@ -25,14 +34,14 @@ demo: setup
 
 lint: setup
 	cargo fmt --all --check
-	cargo clippy --release --locked --workspace --all-targets --features tpu-dist-launcher/hwloc -- -D warnings
+	cargo clippy --release --locked --all-targets $(CRATES) -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 test: lint
 	scripts/system-packages.sh test
-	cargo test --release --locked --workspace --features tpu-dist-launcher/hwloc
+	cargo test --release --locked $(CRATES)
 	$(BIN)/pytest -q --durations=10
 	$(MAKE) check-wheel
 

@@ -22,7 +22,6 @@ LIBRARIES = {
     "libtpu_dist_native.so": "_native.abi3.so",
     "libtpu_dist_virtual_slice.so": "libtpu_dist_virtual_slice.so",
 }
-PACKAGES = ["tpu-dist-python", "tpu-dist-virtual-slice", "tpu-dist-launcher"]
 
 
 def tools_from_pypi() -> dict[str, str]:
@@ -46,8 +45,7 @@ def build(develop: bool) -> None:
     """A wheel must start where libhwloc is missing, so only a development build links it."""
     if shutil.which("cargo") is None:
         sys.exit("tpu-dist is written in Rust: install it from https://rustup.rs and try again")
-    command = ["cargo", "build", "--release", "--locked", "--target-dir", str(TARGET)]
-    command += [f"--package={package}" for package in PACKAGES]
+    command = ["cargo", "build", "--release", "--locked", "--workspace", "--target-dir", str(TARGET)]
     command += ["--features=tpu-dist-launcher/hwloc"] if develop else []
     subprocess.run(command, cwd=ROOT, env={**os.environ, **tools_from_pypi()}, check=True)
 
