@@ -42,6 +42,7 @@ class World:
         self.executor: Executor | None = None
         self._pid = os.getpid()
         _open.append(self)
+        leave_first()
         if spans_job:
             current = self
 
@@ -60,7 +61,12 @@ class World:
             self.native.close()
 
 
-@atexit.register
+def leave_first() -> None:
+    """Exit handlers run last to first, and ours needs the core, so call this after the core adds its own."""
+    atexit.unregister(_leave)
+    atexit.register(_leave)
+
+
 def _leave() -> None:
     """Says goodbye, so that the other ranks can tell an exit from a crash."""
     error = getattr(sys, "last_value", None)

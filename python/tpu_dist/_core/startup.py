@@ -31,6 +31,7 @@ def _allow_record_stream() -> None:
 def start() -> None:
     if _autoload.is_virtual():
         virtual.start()
+    _world.leave_first()
     _backend.register()
     _compat.become_default()
     executor.take_over_regions()

@@ -4,13 +4,10 @@ import types
 import warnings
 from typing import Any
 
-from torchtitan.components.data import collators
-
 
 def adapt(config: Any, device_module: Any) -> None:
     from tpu_dist._core import seams
 
-    collators.HAS_PIN_MEMORY = False
     # The engine keeps no memory statistics, and the core has no properties for a chip that it does not know.
     properties = types.SimpleNamespace(total_memory=seams.hardware.get_hbm_bytes_per_device())
     device_module.get_device_properties = lambda device=None: properties
