@@ -149,7 +149,7 @@ def main() -> None:
         print(f"| Real agents on loopback | {hosts} | {total:.0f} | {total / hosts:.2f} | |")
     for hosts, seconds, size in simulated():
         times = f"{seconds * 1e3:.0f} | {seconds * 1e3 / hosts:.2f}"
-        print(f"| Simulated, unoptimised build | {hosts} | {times} | {size // hosts} |")
+        print(f"| Simulated | {hosts} | {times} | {size // hosts} |")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ python examples/ray_actors.py --virtual
 
 import argparse
 
+from tpu_dist.ray import SliceGroup  # First, because it says what to install.
+
+# isort: split
 import ray
-from tpu_dist.ray import SliceGroup
 
 
 def add_ranks() -> float:

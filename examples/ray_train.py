@@ -10,11 +10,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tpu_dist.ray import virtual_runtime_env  # First, because it says what to install.
+
+# isort: split
 import ray
 import ray.train
 import torch
 from ray.train.torch import TorchTrainer, get_device
-from tpu_dist.ray import virtual_runtime_env
 from tpu_dist.ray.train import TpuDistConfig
 
 

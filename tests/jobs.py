@@ -1,5 +1,6 @@
 """Whole jobs that a pool would not survive. `jobs.py NAME` runs one rank of one."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -23,13 +24,31 @@ def killed_on_device():
     dist.all_reduce(x, async_op=True).wait(timedelta(seconds=60))
 
 
-def late_mismatch():
+def last_call_differs():
     x = torch.ones(2).to("tpu")
     for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX, [dist.ReduceOp.SUM, dist.ReduceOp.MAX][dist.get_rank()]):
         dist.all_reduce(x, op)
-    x.cpu()
+    return x.cpu()
+
+
+def late_mismatch():
+    last_call_differs()
     time.sleep(2)
+    dist.all_reduce(torch.ones(2).to("tpu"))
+
+
+def orphan():
+    x = torch.ones(1).to("tpu")
     dist.all_reduce(x)
+    x.item()
+    if dist.get_rank() == 1:
+        with contextlib.suppress(dist.DistBackendError):
+            dist.all_reduce(x * 1000, async_op=True).wait(timedelta(seconds=1))
+    else:
+        time.sleep(1.5)
+    dist.destroy_process_group()
+    dist.init_process_group()
+    one_sum()
 
 
 def stuck():
@@ -75,6 +94,12 @@ def one_sum():
     x = torch.tensor([dist.get_rank() + 1.0]).to("tpu" if hasattr(torch, "tpu") else "cpu")
     dist.all_reduce(x)
     print(f"sum={x.item():.0f} backend={dist.get_backend()} device_calls={tpu_dist.stats()['device_calls']}")
+
+
+def cached():
+    x = torch.arange(3.0).to("tpu") + dist.get_rank()
+    dist.all_reduce(x)
+    print(f"result={(x * x).cpu().tolist()}")
 
 
 core_first = one_sum

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 import time
 import warnings
 from datetime import timedelta
@@ -461,3 +462,41 @@ def the_cores_own_group():
 
 def test_the_cores_own_group_runs_on_the_virtual_slice(ranks):
     ranks.run(the_cores_own_group)
+
+
+def busy_python():
+    rank, tensor = dist.get_rank(), values(torch.float32, (1 << 20,), dist.get_rank())
+    total = sum(values(torch.float32, (1 << 20,), sender) for sender in range(4))
+    last, wanted = tensor.numpy()[-1:], total[-1].item()
+    assert last[0] != wanted
+    time.sleep(0.2 * (rank == 0))
+    interval, deadline = sys.getswitchinterval(), time.monotonic() + 30
+    work = dist.all_reduce(tensor, async_op=True)
+    # This thread now keeps the GIL for as long as it runs.
+    sys.setswitchinterval(1000)
+    try:
+        while last[0] != wanted:
+            assert time.monotonic() < deadline
+    finally:
+        sys.setswitchinterval(interval)
+    work.wait()
+    assert torch.equal(tensor, total)
+
+
+def test_an_asynchronous_call_finishes_while_python_is_busy(ranks):
+    ranks.run(busy_python)
+
+
+def odd_tensors(device):
+    row = values(torch.float32, (1, 3), dist.get_rank()).to(device).expand(2, 3)
+    tensor = row if dist.get_rank() == 0 else row.contiguous()
+    dist.broadcast(tensor, 0)
+    assert torch.equal(tensor.cpu(), values(torch.float32, (1, 3), 0).expand(2, 3))
+    freed = torch.empty(4, device=device)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="its storage was freed"):
+        dist.all_gather_single(freed, torch.ones(1, device=device))
+
+
+def test_a_root_may_be_expanded_and_freed_storage_is_refused(ranks, device):
+    ranks.run(odd_tensors, device)

@@ -76,9 +76,8 @@ def in_a_context(x):
 def spelled(spelling):
     with warnings.catch_warnings(action="ignore"):
         cores = torch.tpu.distributed.spmd_safe(layer)
-    return {"plain": layer, "decorator": tpu_dist.spmd_safe(layer), "context": in_a_context, "core's": cores}[
-        spelling
-    ]
+    ours = {"decorator": tpu_dist.spmd_safe(layer), "called": tpu_dist.spmd_safe()(layer)}
+    return {"plain": layer, "context": in_a_context, "core's": cores, **ours}[spelling]
 
 
 @contextlib.contextmanager
@@ -116,7 +115,7 @@ def same_everywhere(folder, handshake, spelling, compiled):
         ("off", "plain", True, (0, 1)),
         ("compile", "plain", True, (1, 0)),
         ("dispatch", "plain", True, (1, 0)),
-        *[("off", spelling, True, (1, 0)) for spelling in ("decorator", "context", "core's")],
+        *[("off", spelling, True, (1, 0)) for spelling in ("decorator", "called", "context", "core's")],
         *[("off", spelling, False, (0, 0)) for spelling in ("decorator", "context", "core's")],
     ],
 )

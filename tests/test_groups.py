@@ -170,3 +170,22 @@ def staged_traffic(device):
 
 def test_a_reduction_crosses_between_slices_once_each_way(two_slices, device):
     assert sum(two_slices.run(staged_traffic, device)) == pytest.approx(2 * 4 << 20, rel=1e-3)
+
+
+def chained(device):
+    with fresh_world(TPU_DIST_SUBGROUPS="host") as rank:
+        group, matrix = own_group([[0, 1], [2, 3]]), values(torch.float32, (4, 2), rank).to(device)
+        total = sum(values(torch.float32, (4, 2), member) for member in dist.get_process_group_ranks(group))
+        time.sleep(0.2 * (rank % 2))
+        # The first and last calls take the memory as it is, on the CPU. The others stage a strided view.
+        views = [matrix, matrix[:, 0], matrix[:, 0], matrix]
+        [dist.all_reduce(view, group=group, async_op=True) for view in views][-1].wait()
+        assert torch.equal(matrix.cpu(), total * torch.tensor([8, 2]))
+
+        first, second = (values(torch.float32, (4, 2), rank).to(device)[:, 1] for _ in range(2))
+        [dist.all_reduce(view, group=group, async_op=True) for view in (first, second)][-1].wait()
+        assert torch.equal(first.cpu(), total[:, 1])
+
+
+def test_asynchronous_calls_on_staged_tensors_see_each_others_results(ranks, device):
+    ranks.run(chained, device)

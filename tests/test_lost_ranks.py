@@ -7,13 +7,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import tpu_dist
-from pool import run_job
+from pool import fresh_world, run_job
 from test_faults import doomed_world
 
 JOBS = Path(__file__).with_name("jobs.py")
@@ -44,6 +45,15 @@ def test_a_mismatch_of_known_signatures_is_found_without_the_devices_help():
         output,
     ), output
     assert "undefined from call #3" in output and "The ranks diverged at call #3" in output
+
+
+def test_a_mismatch_in_the_last_call_fails_the_job():
+    assert "undefined from call #3" in failed_job("last_call_differs", TPU_DIST_VIRTUAL_CHECK="off")
+
+
+def test_a_launch_with_no_partner_cannot_pair_with_the_next_groups():
+    output = failed_job("orphan")
+    assert re.search(r"out of step: .* rank 1 launched a collective", output) and "sum=" not in output, output
 
 
 def test_a_rank_that_is_stuck_in_the_runtime_says_why_and_exits():
@@ -120,3 +130,31 @@ def interrupted(folder, device):
 
 def test_ctrl_c_interrupts_a_wait(ranks, tmp_path, device):
     ranks.run(interrupted, tmp_path, device)
+
+
+def cleans_up_in_a_handler(folder):
+    with doomed_world(folder) as rank:
+        group = dist.new_group([0, 1])
+        if rank == 0:
+            previous = signal.signal(signal.SIGUSR1, lambda *_: dist.destroy_process_group(group))
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            with pytest.raises(dist.DistBackendError, match="was destroyed"):
+                dist.all_reduce(torch.ones(1), group=group)
+            signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_signal_handler_may_destroy_the_group_that_its_thread_waits_in(ranks, tmp_path):
+    ranks.run(cleans_up_in_a_handler, tmp_path, timeout=60)
+
+
+def polls_for_a_rank_that_left(folder):
+    with fresh_world(TPU_DIST_FLIGHT_DIR=str(folder)) as rank:
+        work = dist.irecv(torch.ones(1), 1) if rank == 0 else None
+        dist.barrier()
+        while work and not work.is_completed():
+            time.sleep(0.01)
+        assert rank or isinstance(work.exception(), tpu_dist.PeerLostError)
+
+
+def test_polling_a_receive_notices_that_its_sender_has_gone(ranks, tmp_path):
+    ranks.run(polls_for_a_rank_that_left, tmp_path, timeout=60)

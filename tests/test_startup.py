@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -114,3 +115,23 @@ def test_pytorchs_own_suite():
     failed = {name: outcome for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")}
     assert failed.keys() == NOT_PASSED.keys(), failed
     assert list(outcomes.values()).count("passed") == 87
+
+
+def test_the_cores_caches_are_reused_and_kept_apart_by_slice(tmp_path):
+    name = f"tpu-dist-test-{os.getpid()}"
+    shared = Path("/dev/shm/torch_tpu_cache", name)
+    env = {"TORCH_TPU_TIER2_COMPILATION_CACHE": name, "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": str(tmp_path)}
+
+    def stored_after_a_job_on(slice_name):
+        try:
+            code, output = run_job("--virtual", slice_name, HERE / "jobs.py", "cached", env=env)
+            assert (code, output.count("result=[1.0, 9.0, 25.0]")) == (0, 2), output
+            entries = [path.relative_to(shared) for path in shared.rglob("*.bin")]
+            assert entries and all((shared / e).read_bytes() == (tmp_path / e).read_bytes() for e in entries)
+            return {entry: (tmp_path / entry).stat().st_mtime_ns for entry in entries}
+        finally:
+            shutil.rmtree(shared, ignore_errors=True)
+
+    first = stored_after_a_job_on("v5p:1x2x1")
+    assert stored_after_a_job_on("v5p:1x2x1") == first
+    assert stored_after_a_job_on("v4:1x2x1").keys().isdisjoint(first)

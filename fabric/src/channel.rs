@@ -61,7 +61,7 @@ impl Channel {
         let me = home.partition_point(|&member| member < self.me);
         let segment = self.endpoint.segment(self.key, &ranks, me, &mut |stall| call.tick(stall))?;
         let staged = (hosts.len() > 1).then(|| Staged::new(self.key, self.ranks.clone(), self.me, hosts));
-        Ok((Local { segment, endpoint: self.endpoint.clone(), ranks, me }, staged))
+        Ok((Local { segment, endpoint: self.endpoint.clone(), ranks, me, reads_peers: true }, staged))
     }
 
     /// Starts a call. Every member must then do the same transfers in it, at least one.

@@ -27,6 +27,7 @@
 //! ```
 
 mod channel;
+mod direct;
 mod endpoint;
 mod greeting;
 mod local;

@@ -18,6 +18,8 @@ pub(crate) struct Local {
     /// In group order.
     pub ranks: Vec<WorldRank>,
     pub me: usize,
+    /// Until the kernel refuses it to any member.
+    pub reads_peers: bool,
 }
 
 /// The offsets of the pieces of `len` bytes. There is always one, so that an empty call is still checked.
@@ -36,7 +38,7 @@ pub(crate) fn share(len: usize, parts: usize) -> usize {
 }
 
 impl Local {
-    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         let (size, me) = (self.ranks.len(), self.me);
         (1..size).map(move |distance| (me + distance) % size)
     }
@@ -51,7 +53,7 @@ impl Local {
         receiver - usize::from(receiver > sender)
     }
 
-    fn step(&mut self, call: &mut Call, factor: f64) -> Result<(), Error> {
+    pub fn step(&mut self, call: &mut Call, factor: f64) -> Result<(), Error> {
         let Self { segment, endpoint, ranks, .. } = self;
         segment.step(Header { digest: call.digest, factor }, |segment, waited| {
             endpoint.check_alive(ranks)?;
@@ -174,6 +176,9 @@ impl Local {
         outputs: &[Region],
         len: usize,
     ) -> Result<(), Error> {
+        if self.fetch(call, |peer| inputs[peer], outputs, len)? {
+            return Ok(());
+        }
         let me = self.me;
         let piece = share(len, 1).min(Self::room(self.ranks.len() - 1));
         for at in offsets(len, piece) {
@@ -189,6 +194,11 @@ impl Local {
     }
 
     pub fn all_gather(&mut self, call: &mut Call, input: Region, outputs: &[Region]) -> Result<(), Error> {
+        // In a broadcast the slots are faster, since the sender's core then does half of the work.
+        let several = outputs.iter().filter(|output| !output.is_empty()).count() > 1;
+        if several && self.fetch(call, |_| input, outputs, longest(outputs))? {
+            return Ok(());
+        }
         for at in offsets(longest(outputs), SLOT_BYTES) {
             let piece = input.part(at, SLOT_BYTES);
             self.segment.outbox().copy_from(piece);

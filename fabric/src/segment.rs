@@ -215,6 +215,11 @@ impl Segment {
     pub fn has_closed(&self, rank: usize) -> bool {
         self.status(rank).closed.load(Ordering::Acquire) != 0
     }
+
+    /// Tells the others that this rank will take no further step.
+    pub fn close(&self) {
+        self.status(self.me).closed.store(1, Ordering::SeqCst);
+    }
 }
 
 /// Wakes the sleepers on `word`, or sleeps for at most a tick while it holds `value`.
@@ -227,7 +232,7 @@ fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
 impl Drop for Segment {
     fn drop(&mut self) {
         if self.owner.is_current() {
-            self.status(self.me).closed.store(1, Ordering::Release);
+            self.close();
         }
     }
 }

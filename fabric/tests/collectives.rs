@@ -231,3 +231,34 @@ fn messages_match_by_tag_even_when_both_sides_send_first() {
         });
     }
 }
+
+/// Makes `process_vm_readv` fail on this thread, as a container's filter does.
+fn forbid_reading_peers() {
+    let rule = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut rules = [
+        rule(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        rule(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_process_vm_readv as u32),
+        rule(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        rule(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: rules.len() as u16, filter: rules.as_mut_ptr() };
+    // SAFETY: the kernel copies the program.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+#[test]
+fn large_parts_still_move_when_one_rank_may_not_read_its_peers() {
+    let part = |rank| bytes((0..100_000).map(|index| value(rank, index)));
+    job(&MemoryStore::default(), &[0, 0, 0], |me, _, mut channel| {
+        for round in 0..3 {
+            if (me, round) == (1, 1) {
+                forbid_reading_peers();
+            }
+            let all = run(&mut channel, 1, |s| s.gather_bytes(part(me))).unwrap();
+            assert!(all == (0..3).flat_map(part).collect::<Vec<_>>(), "round {round}");
+        }
+    });
+}

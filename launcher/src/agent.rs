@@ -32,7 +32,9 @@ pub fn run(plan: Plan, lifeline: Lifeline) -> Result<i32> {
     output::open()?;
     process::raise_file_limit();
     if let Some(filter) = plan.env.get("TPU_DIST_LOG") {
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+        // Reporting that stderr is closed, on stderr, would panic.
+        let log = tracing_subscriber::fmt().log_internal_errors(false);
+        log.with_env_filter(filter).with_writer(std::io::stderr).init();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let plan = Arc::new(plan);

@@ -13,6 +13,7 @@ mod worker_env;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::CommandFactory;
 use nix::sys::signal::Signal;
 
 use crate::discovery::{Env, discover};
@@ -28,7 +29,6 @@ pub use secrets::{JobKey, random};
 pub use worker_env::AttemptPaths;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
-const VERSION: &str = concat!("tpurun ", env!("CARGO_PKG_VERSION"));
 
 pub struct Plan {
     pub env: Env,
@@ -90,7 +90,7 @@ impl Plan {
     pub fn hello(&self) -> Result<Hello> {
         let size = self.meeting.size;
         let terms = [
-            ("version", VERSION.to_owned()),
+            ("version", Flags::command().render_version().trim().to_owned()),
             ("size (--nnodes)", size.to_string()),
             ("topology", self.devices.summary()),
             ("restart limit (--max-restarts)", self.max_restarts.to_string()),

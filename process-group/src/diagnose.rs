@@ -257,12 +257,16 @@ pub(crate) fn timeout(
         .find(started.group.identity.key, started.number)
         .map(|line| format!(" at {}", line.site))
         .unwrap_or_default();
+    let advice = match rows.iter().all(|(rank, _)| !started.group.identity.members.contains(rank)) {
+        true => "\nIf sibling groups run at different times, as a pipeline's stages do, set TPU_DIST_SUBGROUPS=host.",
+        false => "",
+    };
     Error::Timeout(match rows.is_empty() {
         true => {
             format!("{started}{site} timed out (the timeout is {waited:?}), though every rank has started it")
         }
         false => format!(
-            "{started}{site} timed out (the timeout is {waited:?}): {} never arrived{}",
+            "{started}{site} timed out (the timeout is {waited:?}): {} never arrived{}{advice}",
             name_ranks(rows.iter().map(|(rank, _)| *rank)),
             table(rows)
         ),

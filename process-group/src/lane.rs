@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
+use std::thread::{self, ThreadId};
 
 use parking_lot::{Condvar, Mutex};
 use tpu_dist_fabric::{Channel, Session, TICK};
@@ -25,6 +26,8 @@ struct State {
     /// Away while a job runs, and gone once the lane is joined.
     channel: Option<Channel>,
     busy: bool,
+    /// The caller that is running its own job.
+    claimant: Option<ThreadId>,
     queue: VecDeque<Job>,
     has_worker: bool,
 }
@@ -67,7 +70,7 @@ fn collective<T>(
 
 impl Lane {
     pub fn new(channel: Channel) -> Self {
-        let state = State { channel: Some(channel), busy: false, queue: VecDeque::new(), has_worker: false };
+        let state = State { channel: Some(channel), busy: false, claimant: None, queue: VecDeque::new(), has_worker: false };
         Self { state: Mutex::new(state), changed: Condvar::new(), closing: AtomicBool::new(false) }
     }
 
@@ -75,13 +78,16 @@ impl Lane {
     fn claim(&self) -> Option<Channel> {
         let mut state = self.state.lock();
         let channel = if state.queue.is_empty() { state.channel.take() } else { None };
-        state.busy |= channel.is_some();
+        if channel.is_some() {
+            (state.busy, state.claimant) = (true, Some(thread::current().id()));
+        }
         channel
     }
 
     fn release(&self, channel: Option<Channel>) {
         let mut state = self.state.lock();
-        (state.channel, state.busy) = (channel, false);
+        state.channel = channel.filter(|_| !(self.is_closing() && state.queue.is_empty()));
+        (state.busy, state.claimant) = (false, None);
         if !state.queue.is_empty() || self.is_closing() {
             self.changed.notify_all();
         }
@@ -92,7 +98,7 @@ impl Lane {
         if !state.has_worker {
             let shared = group.clone();
             let spawned =
-                std::thread::Builder::new().name("tpu-dist-group".into()).spawn(move || shared.lane.work());
+                thread::Builder::new().name("tpu-dist-group".into()).spawn(move || shared.lane.work());
             if let Err(error) = spawned {
                 drop(state);
                 return Err(group.fail(Error::Backend(format!("cannot start a thread: {error}"))));
@@ -187,6 +193,10 @@ impl Lane {
     /// After `close`: waits for the jobs, each of which either moves or fails, and frees the channel.
     pub fn join(&self) {
         let mut state = self.state.lock();
+        // A signal handler runs inside its thread's job, which cannot end before the handler does.
+        if state.claimant == Some(thread::current().id()) {
+            return;
+        }
         self.changed.wait_while(&mut state, |state| state.busy || !state.queue.is_empty());
         state.channel = None;
     }

@@ -103,7 +103,24 @@ impl Group {
 
 impl Pending {
     pub fn is_done(&self) -> bool {
-        self.receipt.get(Duration::ZERO).is_some() || self.group.check().is_err()
+        self.receipt.get(Duration::ZERO).is_some() || self.group.check().is_err() || self.gone().is_some()
+    }
+
+    fn peers(&self) -> Vec<WorldRank> {
+        let (members, own) = (&self.group.identity.members, self.group.world.rank);
+        self.peer.map_or_else(|| members.iter().copied().filter(|&rank| rank != own).collect(), |peer| vec![peer])
+    }
+
+    /// A peer that has gone, and whether it said goodbye. Any sender will do, so all must have left, or one
+    /// vanished. What it had sent may still arrive, so a wait then goes on for a moment.
+    fn gone(&self) -> Option<(WorldRank, bool)> {
+        let (world, peers) = (&self.group.world, self.peers());
+        let fate = |&rank: &WorldRank| {
+            world.gone.lock().get(&rank).copied().or(world.endpoint.is_alive(rank).filter(|alive| !alive))
+        };
+        let vanished = peers.iter().find(|&rank| fate(rank) == Some(false)).map(|&rank| (rank, false));
+        let all_left = || peers.iter().all(|rank| fate(rank).is_some());
+        vanished.or_else(|| peers.first().filter(|_| all_left()).map(|&rank| (rank, true)))
     }
 
     pub fn peer(&self) -> Option<GroupRank> {
@@ -135,8 +152,6 @@ impl Pending {
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
         let (group, world) = (&self.group, &self.group.world);
         let timeout = timeout.unwrap_or(group.timeout());
-        let others = || group.identity.members.iter().copied().filter(|&rank| rank != world.rank).collect();
-        let peers: Vec<WorldRank> = self.peer.map_or_else(others, |peer| vec![peer]);
         let (start, mut progress) = (Instant::now(), (world.endpoint.mail_progress(), Instant::now()));
         loop {
             if let Some(receipt) = self.receipt.get(TICK.min(timeout)) {
@@ -149,20 +164,11 @@ impl Pending {
             if progress.0 != world.endpoint.mail_progress() {
                 progress = (world.endpoint.mail_progress(), Instant::now());
             }
-            // `Some(clean)` for a rank that has gone. Any sender will do, so all must have left, or one vanished.
-            let fate = |&rank: &WorldRank| {
-                world.gone.lock().get(&rank).copied().or(world.endpoint.is_alive(rank).filter(|alive| !alive))
-            };
-            let vanished = peers.iter().find(|&rank| fate(rank) == Some(false)).map(|&rank| (rank, false));
-            let gone = vanished.or(peers
-                .first()
-                .filter(|_| peers.iter().all(|rank| fate(rank).is_some()))
-                .map(|&rank| (rank, true)));
-            if let Some((rank, clean)) = gone.filter(|_| progress.1.elapsed() > AFTER_EXIT) {
+            if let Some((rank, clean)) = self.gone().filter(|_| progress.1.elapsed() > AFTER_EXIT) {
                 return Err(group.fail(lost(&self.text, rank, clean)));
             }
             if start.elapsed() >= timeout {
-                let rows = diagnose::last_calls(world, &peers);
+                let rows = diagnose::last_calls(world, &self.peers());
                 return Err(group.fail(Error::Timeout(format!(
                     "rank {}'s {} timed out after {timeout:?}{rows}",
                     world.rank, self.text

@@ -30,6 +30,10 @@ impl Counter {
     pub fn add(self, count: u64) {
         COUNTS[self as usize].fetch_add(count, Ordering::Relaxed);
     }
+
+    pub fn get(self) -> u64 {
+        COUNTS[self as usize].load(Ordering::Relaxed)
+    }
 }
 
 /// Every counter, by name, since the process started.

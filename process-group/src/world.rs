@@ -17,6 +17,7 @@ use crate::device::DeviceState;
 use crate::diagnose::{self, Blocked};
 use crate::flight::{self, Recorder};
 use crate::group::GroupCore;
+use crate::stats::Counter;
 use crate::{Error, Group, Result, Settings};
 
 /// How long a rank that leaves waits for its last messages to be heard.
@@ -37,6 +38,28 @@ struct Extra {
     control: SocketAddr,
     /// The settings that decide routes, in words.
     settings: String,
+    /// How many collectives the process has launched, in earlier worlds.
+    launched: u64,
+    /// Whether it left one of them without knowing that the others had launched as many.
+    in_doubt: bool,
+}
+
+/// A device's queue outlives a world, so a launch that found no partners would pair with the next world's.
+static LEFT_IN_DOUBT: AtomicBool = AtomicBool::new(false);
+
+/// Fails if a device still holds a launch of an earlier world that another never made.
+fn check_in_step(extras: &[Extra]) -> Result<()> {
+    let most = extras.iter().map(|extra| extra.launched).max();
+    let ahead: Vec<WorldRank> =
+        (0..).zip(extras).filter(|(_, extra)| Some(extra.launched) == most).map(|(rank, _)| WorldRank(rank)).collect();
+    if ahead.len() == extras.len() || !extras.iter().any(|extra| extra.in_doubt) {
+        return Ok(());
+    }
+    Err(Error::Backend(format!(
+        "the devices are out of step: in the last process group, {} launched a collective that the others \
+         did not. It cannot be taken back, so restart the job",
+        name_ranks(ahead)
+    )))
 }
 
 pub(crate) struct WorldCore {
@@ -172,6 +195,10 @@ impl WorldCore {
         if let Some(control) = self.control.get() {
             // So that a mismatch in the last launches is still reported.
             let _ = control.wait_confirmed(control.launches(), FAREWELL / 2);
+            let broke = matches!(self.device.failure.get(), Some(Error::Backend(_)));
+            if control.launches() > if broke { 0 } else { control.confirmed() } {
+                LEFT_IN_DOUBT.store(true, Ordering::Relaxed);
+            }
             control.close(FAREWELL);
         }
         self.endpoint.close();
@@ -192,8 +219,13 @@ impl World {
             "TPU_DIST_HANDSHAKE={:?} TPU_DIST_SUBGROUPS={:?}",
             settings.handshake, settings.subgroups
         );
-        join.extra = postcard::to_stdvec(&Extra { control: listener.addr(), settings: choices.clone() })
-            .map_err(|error| failed(&error))?;
+        let own = Extra {
+            control: listener.addr(),
+            settings: choices.clone(),
+            launched: Counter::DeviceCalls.get(),
+            in_doubt: LEFT_IN_DOUBT.load(Ordering::Relaxed),
+        };
+        join.extra = postcard::to_stdvec(&own).map_err(|error| failed(&error))?;
 
         let mut stopped = Error::Interrupted;
         let mut watch = |stall: &Stall| {
@@ -211,20 +243,24 @@ impl World {
             tpu_dist_fabric::Error::Stopped => stopped,
             other => failed(&other),
         })?;
-        let peer = |rank: WorldRank| match postcard::from_bytes::<Extra>(endpoint.extra(rank))
+        let read = |rank: WorldRank| match postcard::from_bytes::<Extra>(endpoint.extra(rank))
             .map_err(|error| failed(&error))?
         {
-            extra if extra.settings == choices => {
-                Ok(control::Peer { addr: extra.control, host: endpoint.host(rank) })
-            }
+            extra if extra.settings == choices => Ok(extra),
             extra => Err(Error::Invalid(format!(
                 "rank {rank} has {}, but this rank has {choices}",
                 extra.settings
             ))),
         };
+        let extras = (0..size).map(WorldRank).map(read).collect::<Result<Vec<_>>>()?;
+        check_in_step(&extras)?;
+        let peer = |(rank, extra): (u32, &Extra)| control::Peer {
+            addr: extra.control,
+            host: endpoint.host(WorldRank(rank)),
+        };
         let config = control::Config {
             rank,
-            peers: (0..size).map(WorldRank).map(peer).collect::<Result<_>>()?,
+            peers: (0..).zip(&extras).map(peer).collect(),
             secret: endpoint.secret("tpu-dist control plane"),
             heartbeat_timeout: settings.heartbeat_timeout,
             // Every rank has just been seen, so this need not be as long as the group's timeout.
@@ -303,6 +339,12 @@ impl World {
     /// `failure` says what went wrong outside the process group, if anything did.
     pub fn save_flight_record(&self, folder: Option<&Path>, failure: Option<String>) -> Result<PathBuf> {
         self.0.save(folder, self.0.first_failure.get().map(Error::to_string).or(failure))
+    }
+
+    /// Whether this rank launched a collective that then turned out not to match the others'.
+    pub fn has_undefined_results(&self) -> bool {
+        let mismatched = matches!(self.0.device.failure.get(), Some(Error::Mismatch(_)));
+        mismatched && !self.0.device_is_retired()
     }
 
     /// Leaves the job. Calls that are under way get a moment to finish.

@@ -1,10 +1,35 @@
 //! Turns the process group's errors into Python's, and back.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
+use tpu_dist_fabric::Owner;
 use tpu_dist_process_group::Error;
+
+static MISMATCHES: AtomicU64 = AtomicU64::new(0);
+
+/// How many mismatches this process has raised.
+pub fn mismatches_raised() -> u64 {
+    MISMATCHES.load(Ordering::Relaxed)
+}
+
+/// Makes the process end with code 1, once Python has shut down as usual.
+pub fn fail_at_exit() {
+    static OWNER: OnceLock<Owner> = OnceLock::new();
+    extern "C" fn fail() {
+        if OWNER.get().is_some_and(|owner| owner.is_current()) {
+            // SAFETY: it ends the process, and runs none of its code.
+            unsafe { libc::_exit(1) }
+        }
+    }
+    if OWNER.set(Owner::current()).is_ok() {
+        // SAFETY: Python never unloads an extension, so the handler stays valid.
+        unsafe { libc::atexit(fail) };
+    }
+}
 
 thread_local! {
     /// What a signal handler or a callback raised inside the call that this thread is making.
@@ -22,7 +47,10 @@ pub fn carry(py: Python, error: PyErr) -> Error {
 pub fn raise(error: Error) -> PyErr {
     let raised = RAISED.take();
     let class = match &error {
-        Error::Mismatch(_) => "CollectiveMismatchError",
+        Error::Mismatch(_) => {
+            MISMATCHES.fetch_add(1, Ordering::Relaxed);
+            "CollectiveMismatchError"
+        }
         Error::Timeout(_) => "CollectiveTimeoutError",
         Error::PeerLost(_) => "PeerLostError",
         Error::Backend(_) => "DistBackendError",

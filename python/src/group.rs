@@ -53,6 +53,10 @@ impl Group {
         self.0.calls()
     }
 
+    fn check(&self) -> PyResult<()> {
+        self.0.check().map_err(raise)
+    }
+
     fn set_label(&self, label: &str) {
         self.0.set_label(label);
     }

@@ -10,7 +10,7 @@ use tpu_dist_collectives::WorldRank;
 use tpu_dist_fabric::{Join, Store};
 use tpu_dist_process_group::{self as pg, Settings};
 
-use crate::errors::{invalid, raise};
+use crate::errors::{fail_at_exit, invalid, mismatches_raised, raise};
 use crate::frontend::Interpreter;
 use crate::group::Group;
 use crate::tensors::seconds;
@@ -40,6 +40,7 @@ pub struct World {
     handshake: String,
     #[pyo3(get)]
     pub dump: Option<PathBuf>,
+    earlier_mismatches: u64,
 }
 
 #[pymethods]
@@ -60,7 +61,7 @@ impl World {
             Settings { timeout: seconds(timeout), frontend, ..Settings::from_environment().map_err(raise)? };
         let (handshake, dump) = (format!("{:?}", settings.handshake).to_lowercase(), settings.dump.clone());
         let inner = py.detach(|| pg::World::join(&mut TorchStore(store), join, settings)).map_err(raise)?;
-        Ok(Self { inner, handshake, dump })
+        Ok(Self { inner, handshake, dump, earlier_mismatches: mismatches_raised() })
     }
 
     fn group(&self, name: &str, members: Vec<u32>, timeout: f64) -> PyResult<Group> {
@@ -82,5 +83,9 @@ impl World {
 
     fn close(&self, py: Python) {
         py.detach(|| self.inner.close());
+        // A mismatch in the last calls has been printed, but no later call could raise it.
+        if self.inner.has_undefined_results() && mismatches_raised() == self.earlier_mismatches {
+            fail_at_exit();
+        }
     }
 }

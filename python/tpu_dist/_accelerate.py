@@ -25,6 +25,8 @@ def _teach(state: ModuleType) -> None:
         backend, kind = prepare_backend(self, cpu, *args, **kwargs)
         if cpu or kind != state.DistributedType.NO or "LOCAL_RANK" not in os.environ:
             return backend, kind
+        # Otherwise moving a model to the device gives it new parameters, and unties those that were shared.
+        torch.__future__.set_swap_module_params_on_conversion(True)
         # A process has one device, whatever its local rank, so DDP must not be given that as an index.
         self.device = torch.device("tpu", torch.accelerator.current_device_index())
         os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"

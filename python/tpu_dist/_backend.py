@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import Backend as C10dBackend
 from torch.autograd import profiler
 
 from tpu_dist import _autoload, _compat, _threads, _world
+from tpu_dist._backlog import Backlog
 from tpu_dist._compat import NAME
 from tpu_dist._errors import ArgumentError, CollectiveTimeoutError
 from tpu_dist._operands import Operands, Side, each
@@ -28,6 +29,7 @@ def _only(tensors: list[Any]) -> list[Any]:
     return tensors
 
 
+@_compat.untraced
 class Backend(C10dBackend):
     def __init__(
         self, world: _world.World, name: str, members: list[int], rank: int, timeout: timedelta
@@ -35,6 +37,7 @@ class Backend(C10dBackend):
         super().__init__(rank, len(members))
         self.world, self.members = world, members
         self.native = world.native.group(name, members, timeout.total_seconds())
+        self.backlog = Backlog()
         self.label = ""
         self.is_default = False
         self._name, self._rank = name, rank
@@ -67,21 +70,17 @@ class Backend(C10dBackend):
         if profiler._is_profiler_enabled:
             with Span(self, name, inputs, outputs) as operands:
                 return self._noted(self._route(request, operands, wait))
-        if wait and inputs and self.native.run(request, (inputs, outputs)):
+        if wait and inputs and not self.backlog.staged and self.native.run(request, (inputs, outputs)):
             return DONE
         return self._noted(self._route(request, Operands(inputs, outputs), wait))
 
     def _route(self, request: Request, operands: Operands, wait: bool) -> Work:
+        on_tpu = operands.device_type() == "tpu"
+        self.backlog.make_way(operands, wait)
+        operands.is_source = request[0] == "broadcast" and request[3] == self._rank
         # A barrier has no tensors. It follows the group's last call, if this process has used the device.
-        if (
-            operands.device_type() == "tpu"
-            and self.world.spans_job
-            and (operands.inputs or self.world.executor)
-        ):
+        if on_tpu and self.world.spans_job and (operands.inputs or self.world.executor):
             return run_on_tpu(self, request, operands, wait)
-        return self._on_host(request, operands, wait)
-
-    def _on_host(self, request: Request, operands: Operands, wait: bool) -> Work:
         sides = operands.stage()
         if wait:
             self.native.run(request, sides)
@@ -89,7 +88,7 @@ class Backend(C10dBackend):
             return DONE
         started = self.native.start(request, sides)
         assert started is not None, "staged tensors need no further copy"
-        return Work([started], list(each(operands.outputs or operands.inputs)), operands.unstage)
+        return self.backlog.add(started, operands)
 
     def _noted(self, work: Work) -> Work:
         if self._coalesced is not None:
@@ -103,10 +102,9 @@ class Backend(C10dBackend):
         sides: tuple[list[Side], list[Side]] = (_only(tensors), []) if sending else ([], _only(tensors))
         with Span(self, "send" if sending else "recv", *sides) as operands:
             operands.device_type()
-            staged = next(each(operands.stage()[not sending]))
-            return self._noted(
-                Work([self.native.message(sending, staged, peer, tag)], tensors, operands.unstage)
-            )
+            self.backlog.make_way(operands, wait=False)
+            started = self.native.message(sending, next(each(operands.stage()[not sending])), peer, tag)
+            return self._noted(Work([started], tensors, operands.unstage, is_message=True))
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         return self._call("all_reduce", tensors, tensors, opts, opts.reduceOp)
@@ -264,6 +262,10 @@ def backend_of(group: "str | dist.ProcessGroup") -> Backend | None:
     """Our backend for a group's `tpu` tensors, if it has one."""
     name = group if isinstance(group, str) else group.group_name
     return next((backend for backend in _live if backend._name == name and backend.world.spans_job), None)
+
+
+def default() -> Backend | None:
+    return next((backend for backend in _live if backend.is_default), None)
 
 
 def _create(given: Any, _options: Any) -> Backend:

@@ -1,16 +1,28 @@
 """Everything that works around a particular version of torch."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
 NAME = "tpu_dist"
 _probe = threading.local()
+_Class = TypeVar("_Class", bound=type)
+
+
+def untraced(cls: _Class) -> _Class:
+    """After a graph break at a collective, `torch.compile` would go on to trace the backend's own code."""
+    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+    for method in vars(cls).values():
+        if hasattr(method, "__code__"):
+            eval_frame.set_code_exec_strategy(method.__code__, skip)
+    return cls
 
 
 def failable(settled: torch.futures.Future[Any]) -> torch.futures.Future[Any]:
@@ -79,6 +91,9 @@ def mend_torch() -> None:
     # The holder that C++ wraps our Work in forwards only `wait` and `get_future`.
     for name in ("is_completed", "is_success", "exception", "result", "_source_rank"):
         _forward_work_method(name)
+    # torch's own flight recorder would record each call a second time, and take a quarter of a small one.
+    if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
     if torch.__version__ >= "2.16":
         return
 

@@ -22,6 +22,10 @@ def each(sides: Sequence[Side]) -> Iterator[torch.Tensor]:
             yield side
 
 
+def needs_staging(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg()
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     """The values with no autograd history, a complex number as two."""
     tensor = tensor.data
@@ -67,6 +71,8 @@ class Operands:
 
     def __init__(self, inputs: list[Side], outputs: list[Side]) -> None:
         self.inputs, self.outputs = inputs, outputs
+        self.is_source = False
+        """The root of a broadcast, whose outputs are its inputs, and need no writing."""
         self._slots: Sequence[Slot] = ()
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -86,13 +92,13 @@ class Operands:
         copies: dict[int, torch.Tensor] = {}
 
         def on_host(tensor: torch.Tensor, is_output: bool) -> torch.Tensor:
-            if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+            if not needs_staging(tensor):
                 return tensor
             if id(tensor) not in copies:
                 copies[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                 if not is_output:
                     _bits(copies[id(tensor)]).copy_(_bits(tensor.data).cpu())
-            if is_output:
+            if is_output and not self.is_source:
                 self._staged.append((tensor, copies[id(tensor)]))
             return copies[id(tensor)]
 
@@ -131,7 +137,7 @@ class Operands:
 
     def unpack(self, results: list[torch.Tensor]) -> None:
         for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
-            if not any(taken):
+            if self.is_source or not any(taken):
                 continue
             if width is not None:
                 runs = [(index * width, count) for index, count in enumerate(taken)]

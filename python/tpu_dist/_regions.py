@@ -1,10 +1,9 @@
 """`spmd_safe`, and what else a thread has promised about the calls that it is making."""
 
-import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -29,22 +28,24 @@ class _State(threading.local):
 state = _State()
 
 
-@contextlib.contextmanager
-def _eager_region() -> Iterator[None]:
-    # Without a TPU there is nothing to fuse, and the same program must still run.
-    seams = sys.modules.get("tpu_dist._core.seams")
-    if seams is None:
-        yield
-        return
-    seams.distributed.enter_spmd_safe_region()
-    try:
-        yield
-    finally:
-        seams.distributed.exit_spmd_safe_region()
+class Region:
+    """An eager region. Without a TPU there is nothing to fuse, and the same program must still run."""
+
+    def __enter__(self) -> None:
+        self._seams = sys.modules.get("tpu_dist._core.seams")
+        if self._seams is not None:
+            self._seams.distributed.enter_spmd_safe_region()
+
+    def __exit__(self, *_error: object) -> None:
+        if self._seams is not None:
+            self._seams.distributed.exit_spmd_safe_region()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        return spmd_safe(function)
 
 
 @overload
-def spmd_safe() -> contextlib.AbstractContextManager[None]: ...
+def spmd_safe() -> Region: ...
 @overload
 def spmd_safe(function: Callable[P, R], /) -> Callable[P, R]: ...
 def spmd_safe(function: Callable[P, R] | None = None, /) -> Any:
@@ -54,11 +55,7 @@ def spmd_safe(function: Callable[P, R] | None = None, /) -> Any:
     graph first runs. In eager mode it is a promise: a TPU hangs, or corrupts memory, if the ranks differ.
     """
     if function is None:
-        return (
-            torch.fx.traceback.annotate({ANNOTATION: True})
-            if torch.compiler.is_compiling()
-            else _eager_region()
-        )
+        return torch.fx.traceback.annotate({ANNOTATION: True}) if torch.compiler.is_compiling() else Region()
 
     @functools.wraps(function)
     def in_region(*args: Any, **kwargs: Any) -> Any:

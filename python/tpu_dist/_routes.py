@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from threading import get_ident
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -56,7 +57,7 @@ def _promise(backend: "Backend") -> str:
     if state.depth or state.lockstep:
         return "lockstep"
     # The default group always keeps its place, and the others give way to it.
-    return "unordered" if not backend.is_default and _threads.others_have_called() else "none"
+    return "unordered" if not backend.is_default and _threads.others_use_the_device() else "none"
 
 
 def run_on_tpu(backend: "Backend", request: Request, operands: Operands, wait: bool) -> Work:
@@ -70,16 +71,18 @@ def run_on_tpu(backend: "Backend", request: Request, operands: Operands, wait: b
         return Work([], list(each(operands.outputs)))
 
     executor.refuse_tracing(request[0])
+    if get_ident() != _threads.MAIN and operands.inputs and len(backend.members) > 1:
+        _threads.note_device_user()
     started, results = device.run(backend.native, request, sides, operands, _promise(backend), wait)
     if started is None:
         operands.pass_through(request[2])
     elif results is not None:
         operands.unpack(results)
     on_device = results is not None and bool(operands.inputs)
+    if started is None or on_device:
+        return DONE if wait else Work([started] if started else [], list(each(operands.outputs)), None, on_device)
     if not wait:
-        outputs = list(each(operands.outputs))
-        return Work([started] if started else [], outputs, None if on_device else operands.unstage, on_device)
-    if started is not None and not on_device:
-        started.wait(None)
-        operands.unstage()
+        return backend.backlog.add(started, operands)
+    started.wait(None)
+    operands.unstage()
     return DONE

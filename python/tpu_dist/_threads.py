@@ -7,6 +7,7 @@ import torch
 
 MAIN = threading.main_thread().ident
 _others: set[int] = set()
+_others_use_the_device = False
 
 
 def note_caller() -> None:
@@ -15,8 +16,14 @@ def note_caller() -> None:
         _others.add(threading.get_ident())
 
 
-def others_have_called() -> bool:
-    return bool(_others)
+def note_device_user() -> None:
+    """Every member makes a call on `tpu` tensors, so unlike other calls these tell all ranks the same."""
+    global _others_use_the_device
+    _others_use_the_device |= threading.get_ident() in _others
+
+
+def others_use_the_device() -> bool:
+    return _others_use_the_device
 
 
 def is_only_thread() -> bool:

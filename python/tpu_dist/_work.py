@@ -22,6 +22,7 @@ def seconds(timeout: timedelta | None) -> float | None:
 _ZERO = timedelta(0)
 
 
+@_compat.untraced
 class Work(dist.Work):
     """One or more calls. `finish` copies staged results out, once, when they have all ended."""
 
@@ -31,10 +32,11 @@ class Work(dist.Work):
         results: list[torch.Tensor] | None = None,
         finish: Callable[[], None] | None = None,
         on_device: bool = False,
+        is_message: bool = False,
     ) -> None:
         super().__init__()
         self._parts, self._results, self._finish = parts, results or [], finish
-        self._on_device = on_device
+        self._on_device, self._is_message = on_device, is_message
         self._lock = threading.Lock()
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
@@ -96,7 +98,7 @@ class Work(dist.Work):
             if self._on_device or self.is_done() or getattr(_local, "settles", False):
                 self._settle(settled)
             else:
-                _settlers.submit(lambda: self._settle(settled))
+                (_message_settlers if self._is_message else _settlers).submit(lambda: self._settle(settled))
         return self._future
 
     def _settle(self, future: torch.futures.Future[Any]) -> None:
@@ -110,14 +112,14 @@ _UNUSED: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
 class _Settlers:
     """Threads that complete futures, which needs the GIL. The calls themselves finish without them.
 
-    Each waits for one call, so a receive that stays open holds up no other. They are daemons, unlike those of
-    a `ThreadPoolExecutor`, so that such a receive does not hold up the exit either.
+    Each waits for one call. They are daemons, unlike those of a `ThreadPoolExecutor`, so that a receive that
+    stays open does not hold up the exit.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
-        self._room = threading.Semaphore(32)
+        self._room = threading.Semaphore(most)
 
     def submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
@@ -131,7 +133,9 @@ class _Settlers:
             self._idle.release()
 
 
-_settlers = _Settlers()
+_settlers = _Settlers(32)
+_message_settlers = _Settlers(1024)
+"""Collectives end in order, but any receive may stay open while later ones end."""
 
 DONE = Work()
 """For a synchronous call that has ended. Its caller only waits on it, and a new one costs microseconds."""

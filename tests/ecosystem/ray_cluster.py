@@ -194,24 +194,23 @@ def own_actors_on_two_slices_run_ray_collectives():
 
 def add_ranks(dying=None):
     import torch
-    import tpu_dist
 
     total = torch.tensor([torch.distributed.get_rank() + 1.0]).to("tpu")
     if torch.distributed.get_rank() == dying:
         os._exit(1)
-    try:
-        torch.distributed.all_reduce(total)
-        return total.item()
-    except tpu_dist.PeerLostError as error:
-        return f"PeerLostError: {error}"
+    torch.distributed.all_reduce(total)
+    return total.item()
 
 
 @scenario
 def a_dead_actor_is_reported_and_the_group_forms_again():
+    import tpu_dist
+
     with SliceGroup("v5p:1x2x1", virtual=True) as group:
         assert group.run(add_ranks) == [3, 3]
         survivor = group.submit(add_ranks, dying=1)[0]
-        assert str(ray.get(survivor, timeout=100)).startswith("PeerLostError")
+        with pytest.raises(tpu_dist.PeerLostError, match="rank 1 was killed"):
+            ray.get(survivor, timeout=100)
         with pytest.raises(ray.exceptions.RayActorError):
             group.run(os.getpid)
         group.restart()

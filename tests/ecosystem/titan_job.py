@@ -15,6 +15,7 @@ import torch.distributed as dist
 import tpu_dist
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data import collators
 from torchtitan.config.parallelism import ParallelismConfig
@@ -75,6 +76,8 @@ def set_weights(model):
 
 
 def train(assets, layout, checkpointer=None, resuming=False):
+    # The cache would hand out an earlier run's equal mesh, and FSDP insists on this run's own.
+    _clear_sharding_prop_cache()
     parallelism = ParallelismConfig(data_parallel_replicate_degree=2, **LAYOUTS[layout])
     config = titan_llama.small_llama(assets, parallelism, steps=3)
     config.checkpointer = checkpointer

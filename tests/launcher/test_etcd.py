@@ -141,3 +141,22 @@ def test_tls_checks_both_sides(lab):
         host(lab, endpoint, conf=f"protocol=https,cacert=ca.pem,{identity}", program=[PUPPET]) for _ in "ab"
     ]
     assert column(first_workers(each.finish() for each in hosts), "RANK") == ["0", "1"]
+
+
+def test_a_job_that_was_stopped_everywhere_starts_again_without_a_wait(lab):
+    flags = f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {Etcd(lab).ready().endpoint} --shutdown-timeout 600"
+    coordinator = lab.tpurun(flags, PUPPET, "wait")
+    coordinator.expect("waiting for 1 more host")
+    slow = lab.tpurun(flags, PUPPET, "wait")
+    lab.tell(slow.workers(1)[0], "import signal; signal.signal(15, lambda *_: None); print('deaf')")
+    slow.expect("deaf")
+    for each in coordinator, slow:
+        each.popen.terminate()
+    all_gone([coordinator.workers(1)[0]["pid"]])
+    time.sleep(0.5)
+    lab.release()
+    for each in coordinator, slow:
+        each.finish(143)
+    # A host that might still run workers would be waited for throughout its grace period.
+    for each in [lab.tpurun(flags) for _ in range(2)]:
+        each.finish()

@@ -134,7 +134,7 @@ def test_hosts_that_disagree_on_size_or_rank_all_say_so(lab):
 
 
 def test_hosts_that_disagree_on_version_all_say_so(lab):
-    version = lab.spawn(TPURUN, "--version").finish().out.strip()
+    version = lab.spawn(TPURUN, "--version").finish().out.split()[-1]
     other = lab.folder / "other"
     other.write_bytes(Path(TPURUN).read_bytes().replace(version.encode(), version[:-1].encode() + b"x"))
     other.chmod(0o755)

@@ -274,3 +274,21 @@ def test_workers_inherit_stdin_and_nothing_else(lab):
             )
         outputs.append(job.finish().out.replace("[rank0]: ", ""))
     assert outputs[0] == outputs[1] and outputs[0].startswith("typed\n500\n")
+
+
+def test_a_traceback_that_a_worker_survived_is_not_blamed(lab):
+    job = lab.tpurun("--nproc-per-node 2", PUPPET, "wait")
+    survivor, culprit = by_rank(job.workers(2))
+    logged = "print('Traceback (most recent call last):\\nOSError: retried', file=sys.stderr)"
+    lab.tell(survivor, f"import signal; signal.signal(15, lambda *_: sys.exit(143)); {logged}")
+    job.expect("retried")
+    lab.tell(culprit, "raise KeyError('the cause')")
+    assert re.search(r"first failure: rank 1.*KeyError: 'the cause'", job.finish(1).err, re.DOTALL), job
+
+
+def test_a_debug_log_into_a_closed_pipe_is_harmless(lab):
+    reader, writer = os.pipe()
+    os.close(reader)
+    job = lab.tpurun("--nproc-per-node 2", lab.script(FAMILY), 0, env={"TPU_DIST_LOG": "debug"}, stderr=writer)
+    os.close(writer)
+    assert not any(map(alive, family(job.finish())))

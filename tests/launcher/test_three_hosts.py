@@ -217,3 +217,15 @@ def test_a_virtual_slice_spans_two_hosts(lab, network):
     assert [host.finish().out for host in hosts] == [
         f"[rank{rank}]: [3.0, 30.0] on the device: True\n" for rank in range(2)
     ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"), [("static", "localhost"), ("static", "0.0.0.0"), ("c10d", "0.0.0.0")]
+)
+def test_the_first_host_may_call_itself_by_a_local_name(lab, network, backend, name):
+    flags = f"--nnodes 2 --rdzv-backend {backend} --node-rank"
+    hosts = [
+        lab.tpurun(f"{flags} {host} --rdzv-endpoint {address}:29555", inside=network.inside(host))
+        for host, address in enumerate([name, "10.77.0.1"])
+    ]
+    assert column([each.finish().workers(1)[0] for each in hosts], "MASTER_ADDR") == ["10.77.0.1"] * 2

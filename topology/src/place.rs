@@ -137,6 +137,9 @@ fn spread(layout: &[u32], within: &[u32], dcn: &[u32]) -> Vec<u32> {
 
 /// Names each axis that crosses DCN although it is the busiest of several, or a quieter one uses ICI.
 fn warnings(axes: &[AxisCost], busiest_first: &[usize]) -> Vec<String> {
+    // An axis of size 1 carries nothing, wherever it stands.
+    let idle = busiest_first.iter().take_while(|&&axis| axes[axis].size == 1).count();
+    let busiest_first = &busiest_first[idle..];
     let warning = |(place, &axis): (usize, &usize)| {
         let quieter = &busiest_first[place + 1..];
         let busy =

@@ -147,6 +147,7 @@ fn only_quiet_axes_cross_slices() {
         (2, &[1, 2, 4], &[1, 2, 1], false),
         (2, &[8], &[2], false),
         (4, &[2, 8], &[2, 2], true),
+        (4, &[2, 1, 8, 1], &[2, 1, 2, 1], true),
         (3, &[2, 3, 2], &[1, 3, 1], true),
     ] {
         let mesh = place("v5e:2x2", slices, shape);

@@ -122,8 +122,9 @@ fn on_avx2(dtype: DType, job: &Job) {
     job.run(dtype)
 }
 
-/// Elements that stay in registers while every input is added to them.
-const BLOCK: usize = 32;
+/// Elements that every input is added to before they are stored. With fewer, the compiler unrolls the loops in
+/// place of vectorising them, and bf16 runs six times slower.
+const BLOCK: usize = 128;
 
 /// Every term is at least as long as `out`.
 struct Job<'a> {

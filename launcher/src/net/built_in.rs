@@ -1,7 +1,7 @@
 //! The driver with no server to install: the tpurun on the endpoint's host coordinates.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use super::Endpoint;
 use super::endpoint::is_local;
@@ -20,7 +20,9 @@ pub async fn connect(
     let named_here = || nix::unistd::gethostname().is_ok_and(|name| *name == *endpoint.host);
     // Once the door is open on another port, this host has settled for being a member.
     if site.port.is_none() && is_host.unwrap_or_else(|| local.is_some() || named_here()) {
-        match site.open_door(endpoint.literal().filter(IpAddr::is_loopback), endpoint.port) {
+        // As under torchrun, the first of several hosts may call itself localhost and still be reached.
+        let only = local.filter(|_| site.meeting.size.max == 1);
+        match site.open_door(only, endpoint.port) {
             Ok(_) => {
                 // If this host cannot tell its address, the coordinator learns it from the others.
                 let source = local.unwrap_or(Ipv4Addr::LOCALHOST.into());
@@ -33,10 +35,7 @@ pub async fn connect(
                             fatal => fatal,
                         }
                     })?;
-                // The door is open at that address only.
-                if endpoint.is_loopback() {
-                    contact.addr = source;
-                }
+                contact.addr = only.unwrap_or(contact.addr);
                 let serving = site.take_office(None, None)?;
                 site.office = Some(tokio::spawn(serving));
                 return site.join_own(contact).await;

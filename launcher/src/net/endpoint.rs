@@ -38,12 +38,13 @@ impl Endpoint {
         Ok(Self { host: host.to_owned(), port })
     }
 
-    /// The address, if it takes no lookup.
-    pub fn literal(&self) -> Option<IpAddr> {
-        if self.host.eq_ignore_ascii_case("localhost") {
-            Some(Ipv4Addr::LOCALHOST.into())
-        } else {
-            self.host.parse().ok()
+    /// The address, if it takes no lookup. `0.0.0.0` and `::` mean this host.
+    fn literal(&self) -> Option<IpAddr> {
+        match self.host.parse::<IpAddr>() {
+            Ok(addr) if !addr.is_unspecified() => Some(addr),
+            Ok(IpAddr::V6(_)) => Some(Ipv6Addr::LOCALHOST.into()),
+            Ok(IpAddr::V4(_)) => Some(Ipv4Addr::LOCALHOST.into()),
+            Err(_) => self.host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()),
         }
     }
 

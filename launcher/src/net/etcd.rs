@@ -64,10 +64,14 @@ pub async fn connect(site: &mut Site, access: &EtcdAccess) -> Result<Connection,
                     keys.coordinator
                 ))
             })?;
+            let advice = match addr.ip().is_loopback() && !source.is_loopback() {
+                true => ". A host that reaches etcd over loopback needs --local-addr",
+                false => "",
+            };
             let dialed = site.dial(&[addr]).await;
             let (stream, _, via) = dialed.map_err(|error| {
                 Obstacle::Passing(format!(
-                    "the coordinator at {addr} ({}), or for its lease in etcd to end",
+                    "the coordinator at {addr} ({}), or for its lease in etcd to end{advice}",
                     plainly(&error)
                 ))
             })?;

@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-use super::tree::Exit;
 use crate::output::Tail;
 use crate::text::{read_bounded, tail};
 
@@ -23,7 +22,7 @@ pub struct Evidence {
 
 /// A process can take seconds to exit after its exception, and its peers may fail and exit sooner. So a
 /// failure dates from its error file or its traceback where there is one.
-pub fn examine(exit: Exit, ended: SystemTime, error_file: Option<&Path>, stderr: &Tail) -> Evidence {
+pub fn examine(by_itself: bool, ended: SystemTime, error_file: Option<&Path>, stderr: &Tail) -> Evidence {
     let evidence = error_file.and_then(recorded).unwrap_or_else(|| {
         let recent = stderr
             .traceback_time()
@@ -31,8 +30,8 @@ pub fn examine(exit: Exit, ended: SystemTime, error_file: Option<&Path>, stderr:
         let trace = stderr.text(recent.is_some());
         let exception =
             trace.lines().skip(1).find(|line| recent.is_some() && !line.is_empty() && !line.starts_with(' '));
-        // A worker that a signal ended may have logged an exception and carried on.
-        let fatal = matches!(exit, Exit::Code(_)) || stderr.uncaught;
+        // A worker that was stopped may have logged an exception and carried on.
+        let fatal = by_itself || stderr.uncaught;
         let at = recent.filter(|_| fatal).unwrap_or(ended);
         Evidence { at, message: exception.unwrap_or_default().to_owned(), trace }
     });

@@ -79,8 +79,8 @@ fn guard(agent: Pid, handled: &SigSet) -> i32 {
             break exit;
         }
     };
+    tree::kill_all(&inherited);
     if let Exit::Signal(_) = exit {
-        tree::kill_all(&inherited);
         let _ = writeln!(std::io::stderr(), "tpurun: the agent process {exit}, so its workers were killed");
     }
     exit.code()

@@ -235,12 +235,14 @@ impl Attempt {
     fn failure(&self, worker: &Worker) -> Option<Failure> {
         let (exit, ended) = worker.ended.filter(|(exit, _)| *exit != Exit::Code(0))?;
         let error_file = self.paths.of_rank(worker.local_rank, "error.json");
-        let evidence = examine(exit, ended, error_file.as_deref(), &worker.pumps[1].tail.lock());
+        let stopped = self.signalled.is_some_and(|signalled| ended >= signalled);
+        let by_itself = matches!(exit, Exit::Code(_)) && !stopped;
+        let evidence = examine(by_itself, ended, error_file.as_deref(), &worker.pumps[1].tail.lock());
         if self.signalled.is_some_and(|signalled| evidence.at >= signalled) {
             return None;
         }
         let (how, code) = match exit {
-            Exit::Signal(_) if self.signalled.is_some_and(|signalled| ended >= signalled) => {
+            Exit::Signal(_) if stopped => {
                 ("raised an exception".to_owned(), 1)
             }
             _ => (exit.to_string(), exit.code()),

@@ -109,6 +109,8 @@ pub struct Coordinator {
     setback: Verdict,
     losses: Vec<String>,
     some_done: bool,
+    /// The host that runs this coordinator has gone.
+    own_left: bool,
     waiting: Option<Arc<str>>,
     outputs: VecDeque<Output>,
 }
@@ -138,6 +140,7 @@ impl Coordinator {
             setback: Verdict::default(),
             losses: Vec::new(),
             some_done: false,
+            own_left: false,
             waiting: None,
             outputs: VecDeque::new(),
             rules,
@@ -273,10 +276,7 @@ impl Coordinator {
         if needed && !host.leaving {
             self.lose(format!("{} {why}", host.label()));
         }
-        if host.hello.id == self.own.id && !self.is_over() {
-            self.phase = Phase::Over(None);
-            self.save_outcome(None);
-        }
+        self.own_left |= host.hello.id == self.own.id;
     }
 
     fn lose(&mut self, reason: String) {
@@ -311,6 +311,11 @@ impl Coordinator {
                 self.finish(Verdict::default())
             }
             Phase::Stopping { charged } if self.busy == 0 => self.judge(*charged, now),
+            // It stays while workers stop, so that a successor need not wait for hosts that are going too.
+            Phase::Gathering { .. } | Phase::Running { .. } if self.own_left => {
+                self.phase = Phase::Over(None);
+                self.save_outcome(None);
+            }
             Phase::Gathering { .. }
                 if self.hosts.len() >= self.rules.max_hosts as usize && self.fences.is_empty() =>
             {

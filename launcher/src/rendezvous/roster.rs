@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Assignment, Conn, Contact, Hello, Rules, Seat};
+use crate::net::Endpoint;
 use crate::text::{count, list};
 
 #[derive(Clone, Copy)]
@@ -103,6 +104,9 @@ pub fn assign(hosts: &[Candidate], rules: &Rules, attempt: &Attempt) -> Vec<Assi
         (None, addr) if addr.is_loopback() => "localhost".to_owned(),
         (None, _) => host.hello.name.clone(),
     };
+    let suits_all = |name: &String| outside.is_none() || !Endpoint { host: name.clone(), port: 0 }.is_loopback();
+    let master_addr =
+        hosts[0].hello.master_name.clone().filter(suits_all).unwrap_or_else(|| addr(&hosts[0]).to_string());
 
     let mut role_sizes = HashMap::<&str, u32>::new();
     hosts.iter().for_each(|host| *role_sizes.entry(&host.hello.role).or_default() += host.hello.workers);
@@ -125,11 +129,7 @@ pub fn assign(hosts: &[Candidate], rules: &Rules, attempt: &Attempt) -> Vec<Assi
                 world_size,
                 first_role_rank: *role_rank,
                 role_world_size: role_sizes[host.hello.role.as_str()],
-                master_addr: hosts[0]
-                    .hello
-                    .master_name
-                    .clone()
-                    .unwrap_or_else(|| addr(&hosts[0]).to_string()),
+                master_addr: master_addr.clone(),
                 master_port: hosts[0].contact.store_port,
                 addr: addr(host),
                 first_host: tpu_name(&hosts[0]),

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ray.util.tpu import SlicePlacementGroup
 
 from tpu_dist import _native
-from tpu_dist.ray import _reserve
+from tpu_dist.ray import _rank, _reserve
 from tpu_dist.ray._join import gather, join, submitter
 from tpu_dist.ray._virtual import virtual_runtime_env
 
@@ -98,7 +98,7 @@ class SliceGroup:
         if not self.actors:
             raise RuntimeError("this SliceGroup has been shut down")
         call = functools.partial(function, *args, **kwargs)
-        return [submitter(actor)(call) for actor in self.actors]
+        return [submitter(actor)(_rank.run, call) for actor in self.actors]
 
     def run(
         self, function: Callable[..., _T], /, *args: Any, timeout: float = 7 * 86400, **kwargs: Any

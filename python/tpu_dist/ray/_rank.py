@@ -3,6 +3,9 @@
 import importlib
 import os
 import socket
+import sys
+import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +13,9 @@ import ray
 
 from tpu_dist import _autoload
 from tpu_dist.ray import _virtual
+
+_NOTICE_SECONDS = 2
+"""How long a rank may take to notice that another has died."""
 
 _joined = False
 _listener: socket.socket | None = None
@@ -77,3 +83,17 @@ def connect(init_process_group: bool, timeout: float) -> None:
             )
         dist.init_process_group("tpu_dist", timeout=timedelta(seconds=timeout))
         importlib.import_module("tpu_dist.ray.collective")
+
+
+def run(function: Callable[[], Any]) -> Any:
+    """Reading the result of a collective that lost a rank raises the core's error. This raises ours."""
+    try:
+        return function()
+    except RuntimeError as error:
+        backend = sys.modules.get("tpu_dist._backend")
+        default = backend and backend.default()
+        deadline = time.monotonic() + _NOTICE_SECONDS
+        while default and type(error) is RuntimeError and time.monotonic() < deadline:
+            default.native.check()
+            time.sleep(0.05)
+        raise
