@@ -91,7 +91,7 @@ def frozen_on_another_host():
 def one_sum():
     import tpu_dist
 
-    x = torch.tensor([dist.get_rank() + 1.0]).to("tpu" if hasattr(torch, "tpu") else "cpu")
+    x = torch.tensor([dist.get_rank() + 1.0]).to("tpu" if "TPU_DIST_VIRTUAL" in os.environ else "cpu")
     dist.all_reduce(x)
     print(f"sum={x.item():.0f} backend={dist.get_backend()} device_calls={tpu_dist.stats()['device_calls']}")
 

@@ -69,6 +69,8 @@ def test_moves_keep_the_bits_of_every_dtype(ranks, device):
     names = itertools.cycle(["broadcast", "all_gather_single", "all_to_all_single", "scatter"])
     cases = [Case(next(names), dtype, (1024,)) for dtype in [*DTYPES, torch.float8_e8m0fnu] for _ in range(2)]
     cases += [Case(name, torch.bfloat16, (2, 1024), uneven=True) for name in MOVING]
+    small = [dtype for dtype in DTYPES if dtype.is_floating_point and dtype.itemsize <= 2]
+    cases += [Case(next(names), dtype, (1024,), layout="strided") for dtype in small]
     assert_route(ranks, device, cases)
 
 

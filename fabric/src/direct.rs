@@ -19,7 +19,8 @@ fn read(pid: usize, address: usize, target: Region) -> bool {
     let theirs = libc::iovec { iov_base: std::ptr::without_provenance_mut(address), iov_len: target.len() };
     // SAFETY: `target` is writable, and the kernel checks the other address.
     target.is_empty()
-        || unsafe { libc::process_vm_readv(pid as libc::pid_t, &own, 1, &theirs, 1, 0) } == target.len() as isize
+        || unsafe { libc::process_vm_readv(pid as libc::pid_t, &own, 1, &theirs, 1, 0) }
+            == target.len() as isize
 }
 
 impl Local {
@@ -56,7 +57,8 @@ impl Local {
         self.tell(size, std::process::id() as usize);
         self.peers().for_each(|peer| self.tell(peer, input(peer).as_ptr().addr()));
         self.step(call, 1.0).inspect_err(|error| self.give_up(error))?;
-        let sources: Vec<_> = self.peers().map(|peer| (peer, self.told(peer, size), self.told(peer, me))).collect();
+        let sources: Vec<_> =
+            self.peers().map(|peer| (peer, self.told(peer, size), self.told(peer, me))).collect();
         for at in offsets(len, PIECE_BYTES) {
             let fetched = sources.iter().all(|&(peer, pid, address)| {
                 read(pid, address.wrapping_add(at), outputs[peer].part(at, PIECE_BYTES))

@@ -258,7 +258,9 @@ pub(crate) fn timeout(
         .map(|line| format!(" at {}", line.site))
         .unwrap_or_default();
     let advice = match rows.iter().all(|(rank, _)| !started.group.identity.members.contains(rank)) {
-        true => "\nIf sibling groups run at different times, as a pipeline's stages do, set TPU_DIST_SUBGROUPS=host.",
+        true => {
+            "\nIf sibling groups run at different times, as a pipeline's stages do, set TPU_DIST_SUBGROUPS=host."
+        }
         false => "",
     };
     Error::Timeout(match rows.is_empty() {

@@ -70,7 +70,13 @@ fn collective<T>(
 
 impl Lane {
     pub fn new(channel: Channel) -> Self {
-        let state = State { channel: Some(channel), busy: false, claimant: None, queue: VecDeque::new(), has_worker: false };
+        let state = State {
+            channel: Some(channel),
+            busy: false,
+            claimant: None,
+            queue: VecDeque::new(),
+            has_worker: false,
+        };
         Self { state: Mutex::new(state), changed: Condvar::new(), closing: AtomicBool::new(false) }
     }
 

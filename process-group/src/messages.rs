@@ -108,7 +108,8 @@ impl Pending {
 
     fn peers(&self) -> Vec<WorldRank> {
         let (members, own) = (&self.group.identity.members, self.group.world.rank);
-        self.peer.map_or_else(|| members.iter().copied().filter(|&rank| rank != own).collect(), |peer| vec![peer])
+        self.peer
+            .map_or_else(|| members.iter().copied().filter(|&rank| rank != own).collect(), |peer| vec![peer])
     }
 
     /// A peer that has gone, and whether it said goodbye. Any sender will do, so all must have left, or one

@@ -50,8 +50,11 @@ static LEFT_IN_DOUBT: AtomicBool = AtomicBool::new(false);
 /// Fails if a device still holds a launch of an earlier world that another never made.
 fn check_in_step(extras: &[Extra]) -> Result<()> {
     let most = extras.iter().map(|extra| extra.launched).max();
-    let ahead: Vec<WorldRank> =
-        (0..).zip(extras).filter(|(_, extra)| Some(extra.launched) == most).map(|(rank, _)| WorldRank(rank)).collect();
+    let ahead: Vec<WorldRank> = (0..)
+        .zip(extras)
+        .filter(|(_, extra)| Some(extra.launched) == most)
+        .map(|(rank, _)| WorldRank(rank))
+        .collect();
     if ahead.len() == extras.len() || !extras.iter().any(|extra| extra.in_doubt) {
         return Ok(());
     }

@@ -42,6 +42,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(report, module)?)?;
     module.add_function(wrap_pyfunction!(site::skip_frames_under, module)?)?;
     module.add_function(wrap_pyfunction!(site::call_site, module)?)?;
+    module.add_function(wrap_pyfunction!(tensors::are_on_tpu, module)?)?;
     module.add_class::<world::World>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<group::Work>()?;

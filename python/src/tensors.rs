@@ -1,5 +1,6 @@
 //! Reads a call, and the memory behind it, from PyTorch tensors.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pyo3::intern;
@@ -13,6 +14,8 @@ use crate::errors::invalid;
 use crate::site;
 
 type Object<'py> = Bound<'py, PyAny>;
+
+const NO_MEMORY: &str = "the tensor has no memory: its storage was freed, or it only wraps other tensors";
 
 /// A tensor's type, in which a complex number is a last dimension of two; and whether it is complex.
 pub fn tensor_type(tensor: &Object) -> PyResult<(TensorType, bool)> {
@@ -51,9 +54,7 @@ pub fn address(tensor: &Object) -> PyResult<Option<usize>> {
         .then(|| tensor.call_method0(intern!(py, "data_ptr")).and_then(|address| address.extract()).ok())
         .flatten()
     {
-        Some(0) if tensor.call_method0("numel")?.is_truthy()? => {
-            Err(invalid("the tensor has no memory: its storage was freed, or it only wraps other tensors"))
-        }
+        Some(0) if tensor.call_method0("numel")?.is_truthy()? => Err(invalid(NO_MEMORY)),
         address => Ok(address),
     }
 }
@@ -68,6 +69,43 @@ fn each<'py>(side: &Object<'py>, mut visit: impl FnMut(&Object<'py>) -> PyResult
 
 /// For each item, a tensor or a list of them: the inputs, then the outputs.
 pub type Sides<'py> = (Bound<'py, PyList>, Bound<'py, PyList>);
+
+/// Whether a call has no tensor on the CPU. It refuses tensors that no route can take.
+#[pyfunction]
+pub fn are_on_tpu<'py>(inputs: Bound<'py, PyList>, outputs: Bound<'py, PyList>) -> PyResult<bool> {
+    static STRIDED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = inputs.py();
+    let strided = STRIDED.import(py, "torch", "strided")?;
+    let mut kinds = BTreeSet::new();
+    for side in inputs.iter().chain(outputs.iter().filter(|_| !outputs.is(&inputs))) {
+        each(&side, |tensor| {
+            let layout = tensor.getattr(intern!(py, "layout"))?;
+            if !layout.is(strided) {
+                return Err(invalid(format!("tpu_dist takes dense tensors, not sparse ones ({layout})")));
+            }
+            let kind: String =
+                tensor.getattr(intern!(py, "device"))?.getattr(intern!(py, "type"))?.extract()?;
+            // The core would abort the process.
+            if kind == "tpu" {
+                let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+                if !storage.call_method0(intern!(py, "nbytes"))?.is_truthy()?
+                    && tensor.call_method0("numel")?.is_truthy()?
+                {
+                    return Err(invalid(NO_MEMORY));
+                }
+            }
+            kinds.insert(kind);
+            Ok(())
+        })?;
+    }
+    match kinds.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] | ["tpu"] => Ok(true),
+        ["cpu"] => Ok(false),
+        ref kinds => {
+            Err(invalid(format!("a call's tensors must be all on cpu or all on tpu, not on {kinds:?}")))
+        }
+    }
+}
 
 /// The memory of a call's tensors, unless one of them has to be copied first. A call that may outlive its
 /// caller's wait `holds` their storages, which the tensors themselves could be made to drop.

@@ -3,23 +3,24 @@
 import re
 from datetime import timedelta
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as C10dBackend
 from torch.autograd import profiler
 
-from tpu_dist import _autoload, _compat, _threads, _world
+from tpu_dist import _autoload, _compat, _native, _threads, _world
 from tpu_dist._backlog import Backlog
 from tpu_dist._compat import NAME
 from tpu_dist._errors import ArgumentError, CollectiveTimeoutError
 from tpu_dist._operands import Operands, Side, each
 from tpu_dist._regions import state
 from tpu_dist._routes import Request, Span, run_on_tpu
-from tpu_dist._work import DONE, Work, seconds
+from tpu_dist._work import Work, seconds
 
 Tensors = list[torch.Tensor]
+_Handle = TypeVar("_Handle", bound=Work | None)
 _OP_NAMES = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -46,8 +47,10 @@ class Backend(C10dBackend):
         _live.append(self)
 
     def prepare(self) -> None:
-        self.label = self.label or _compat.description_of(self._name)
-        self.native.set_label(self.label)
+        # A message about this call may name the other groups too.
+        for backend in [] if self.label else list(_live):
+            backend.label = _compat.description_of(backend._name)
+            backend.native.set_label(backend.label)
         if get_ident() != _threads.MAIN:
             _threads.note_caller()
 
@@ -60,7 +63,8 @@ class Backend(C10dBackend):
         op: dist.ReduceOp | None = None,
         root: int = 0,
         splits: tuple[list[int], list[int]] | None = None,
-    ) -> Work:
+    ) -> Work | None:
+        """As with NCCL, a call with `async_op=False` has no Work."""
         if not self.label or get_ident() != _threads.MAIN:
             self.prepare()
         op_name = None if op is None else _OP_NAMES[op.op.value]
@@ -71,11 +75,11 @@ class Backend(C10dBackend):
             with Span(self, name, inputs, outputs) as operands:
                 return self._noted(self._route(request, operands, wait))
         if wait and inputs and not self.backlog.staged and self.native.run(request, (inputs, outputs)):
-            return DONE
+            return None
         return self._noted(self._route(request, Operands(inputs, outputs), wait))
 
-    def _route(self, request: Request, operands: Operands, wait: bool) -> Work:
-        on_tpu = operands.device_type() == "tpu"
+    def _route(self, request: Request, operands: Operands, wait: bool) -> Work | None:
+        on_tpu = _native.are_on_tpu(operands.inputs, operands.outputs)
         self.backlog.make_way(operands, wait)
         operands.is_source = request[0] == "broadcast" and request[3] == self._rank
         # A barrier has no tensors. It follows the group's last call, if this process has used the device.
@@ -85,13 +89,13 @@ class Backend(C10dBackend):
         if wait:
             self.native.run(request, sides)
             operands.unstage()
-            return DONE
+            return None
         started = self.native.start(request, sides)
         assert started is not None, "staged tensors need no further copy"
         return self.backlog.add(started, operands)
 
-    def _noted(self, work: Work) -> Work:
-        if self._coalesced is not None:
+    def _noted(self, work: _Handle) -> _Handle:
+        if self._coalesced is not None and work is not None:
             self._coalesced.append(work)
         return work
 
@@ -101,57 +105,57 @@ class Backend(C10dBackend):
             raise ArgumentError("send and recv cannot be part of a fused graph")
         sides: tuple[list[Side], list[Side]] = (_only(tensors), []) if sending else ([], _only(tensors))
         with Span(self, "send" if sending else "recv", *sides) as operands:
-            operands.device_type()
+            _native.are_on_tpu(*sides)
             self.backlog.make_way(operands, wait=False)
             started = self.native.message(sending, next(each(operands.stage()[not sending])), peer, tag)
             return self._noted(Work([started], tensors, operands.unstage, is_message=True))
 
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         return self._call("all_reduce", tensors, tensors, opts, opts.reduceOp)
 
     allreduce_coalesced = allreduce
 
-    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
         return self.allreduce(tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         outputs = _only(tensors) if opts.rootRank == self._rank else [[]]
         return self._call("reduce", _only(tensors), outputs, opts, opts.reduceOp, opts.rootRank)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
         return self._call("broadcast", _only(tensors), tensors, opts, None, opts.rootRank)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
         return self._call("all_gather", inputs, outputs, opts)
 
-    def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work:
+    def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work | None:
         return self._call("all_gather", [tensor], [output], opts)
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
         # torch gives a list for each rank; a call has a list for each input.
         if any(len(row) != len(inputs) for row in outputs):
             raise ArgumentError(f"all_gather_coalesced: each output list needs {len(inputs)} tensors")
         return self._call("all_gather", inputs, [list(column) for column in zip(*outputs, strict=True)], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
         return self._call("all_gather", inputs, outputs, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
         return self._call("gather", inputs, outputs or [[]], opts, None, opts.rootRank)
 
-    def gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work:
+    def gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work | None:
         outputs: list[Side] = [output if opts.rootRank == self._rank else []]
         return self._call("gather", [tensor], outputs, opts, None, opts.rootRank)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
         return self._call("scatter", inputs or [[]], outputs, opts, None, opts.rootRank)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Any], opts: Any) -> Work:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Any], opts: Any) -> Work | None:
         return self._call("reduce_scatter", inputs, outputs, opts, opts.reduceOp)
 
     reduce_scatter_single_coalesced = reduce_scatter
 
-    def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work:
+    def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work | None:
         return self._call("reduce_scatter", [tensor], [output], opts, opts.reduceOp)
 
     def all_to_all_single(
@@ -161,14 +165,14 @@ class Backend(C10dBackend):
         output_splits: list[int],
         input_splits: list[int],
         opts: Any,
-    ) -> Work:
+    ) -> Work | None:
         return self._call("all_to_all", [tensor], [output], opts, None, 0, (input_splits, output_splits))
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
         return self._call("all_to_all", [inputs], [outputs], opts)
 
     def barrier(self, opts: Any) -> Work:
-        return self._call("barrier", [], [], opts)
+        return self._call("barrier", [], [], opts) or Work()
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every timeout here names all the ranks that are missing, on every rank."""

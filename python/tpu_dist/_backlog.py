@@ -42,8 +42,12 @@ class Backlog:
 
     def make_way(self, operands: Operands, wait: bool) -> None:
         """Finishes the calls that must come before this one. Their errors are the group's, and so its own."""
+        if not (self.staged or self._direct):
+            return
         tensors = list(each(operands.inputs + operands.outputs))
-        earlier = self.staged | self._direct if self._direct and any(map(needs_staging, tensors)) else self.staged
+        earlier = (
+            self.staged | self._direct if self._direct and any(map(needs_staging, tensors)) else self.staged
+        )
         if earlier:
             own = _storages(tensors)
             for work, outputs in list(earlier.items()):

@@ -5,7 +5,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,14 +14,15 @@ import torch.distributed as dist
 from tpu_dist import _native
 from tpu_dist.cli.bench import COALESCED
 
-BATCHES = 7
+BATCHES = 11
 Step = Callable[[], Any]
 
 
-def _pattern(rank: int, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Part of a rank's input: small integers, so that sums are exact in bf16 too."""
-    period = ((torch.arange(start, start + 251) % 251) * (2 * rank + 3) + rank) % 13
-    return period.to(dtype).repeat(count // 251 + 1)[:count].clone()
+def _pattern(ranks: Iterable[int], start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Part of the sum of these ranks' inputs: small integers, so that it is exact in bf16 too."""
+    places = torch.arange(start, start + 251) % 251
+    period = torch.stack([(places * (2 * rank + 3) + rank) % 13 for rank in ranks]).sum(0)
+    return period.to(dtype).repeat(count // 251 + 1)[:count]
 
 
 class Problem:
@@ -38,17 +39,14 @@ class Problem:
             op, share
         )
 
-        self.first = _pattern(me, 0, part if op == "all_gather" else whole, dtype)
+        self.first = _pattern([me], 0, part if op == "all_gather" else whole, dtype)
         start = me * part if op in ("reduce_scatter", "all_to_all") else 0
         self.in_place = op in ("all_reduce", COALESCED, "broadcast")
-        parts = [_pattern(rank, start, whole if self.in_place else part, dtype) for rank in ranks]
-        self.expected = (
-            parts[0]
-            if op == "broadcast"
-            else sum(parts[1:], parts[0])
-            if "reduce" in op
-            else torch.cat(parts)
-        )
+        if op in ("all_gather", "all_to_all"):
+            self.expected = torch.cat([_pattern([rank], start, part, dtype) for rank in ranks])
+        else:
+            senders = [0] if op == "broadcast" else ranks
+            self.expected = _pattern(senders, start, whole if self.in_place else part, dtype)
         self.inputs = [self.first.to(device, copy=True) for _ in range(32 if op == COALESCED else 1)]
         self.output = self.inputs[-1] if self.in_place else torch.empty_like(self.expected, device=device)
 
@@ -115,10 +113,12 @@ def compare(steps: dict[str, Step], seconds: float, device: str) -> dict[str, fl
             torch.accelerator.synchronize()
         return _worst((time.perf_counter() - start) / count)
 
-    counts = {
-        name: max(1, int(seconds / BATCHES / min(batch(step, 2), batch(step, 2))))
-        for name, step in steps.items()
-    }
+    counts = dict.fromkeys(steps, 1)
+    # The first calls compile and connect, so each estimate is better than the last.
+    for _ in range(3):
+        counts = {
+            name: int(seconds / BATCHES / batch(step, counts[name])) + 1 for name, step in steps.items()
+        }
     rounds = [{name: batch(step, counts[name]) for name, step in steps.items()} for _ in range(BATCHES)]
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tpu_dist._errors import ArgumentError
+from tpu_dist import _autoload
 
 Side = torch.Tensor | list[torch.Tensor]
 Slot = tuple[int, list[int], int | None, list[int], list[int]]
@@ -47,12 +47,24 @@ def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():
             return _write(tensor, values)
-    target = tensor.data
-    if target.is_complex() and not values.is_complex():
-        values = torch.view_as_complex(values.reshape(*target.shape, 2).contiguous())
-    elif target.element_size() <= 2 and not (values.dtype == target.dtype and _is_whole(target)):
-        target, values = _bits(target), _bits(values)
-    target.copy_(values if values.shape == target.shape else values.reshape(target.shape))
+    target, dtype, shape = tensor.data, tensor.dtype, tensor.shape
+    if dtype.is_complex and not values.is_complex():
+        values = torch.view_as_complex(values.reshape(*shape, 2).contiguous())
+    elif dtype.is_floating_point and dtype.itemsize in _SAME_BITS:
+        if not (target.is_cpu or _is_whole(target)) and _autoload.is_virtual():
+            return _write_into_view(target, _bits(values).reshape(shape))
+        if values.dtype != dtype or not _is_whole(target):
+            target, values = _bits(target), _bits(values)
+    target.copy_(values if values.shape == shape else values.reshape(shape))
+
+
+def _write_into_view(view: torch.Tensor, bits: torch.Tensor) -> None:
+    """The core updates a view's base in the base's own type, and the virtual slice's engine then widens small
+    floats, which changes NaNs and some fp8 values all over the base. Arithmetic gives a base of integers."""
+    everything = _bits(view.as_strided([view.untyped_storage().nbytes() // view.itemsize], [1], 0))
+    integers = everything | 0
+    integers.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(bits)
+    everything.copy_(integers)
 
 
 def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch.Tensor:
@@ -75,17 +87,6 @@ class Operands:
         """The root of a broadcast, whose outputs are its inputs, and need no writing."""
         self._slots: Sequence[Slot] = ()
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def device_type(self) -> str:
-        """Where the tensors are. It refuses those that no route can take."""
-        kinds = set()
-        for tensor in each(self.inputs + self.outputs):
-            if tensor.layout is not torch.strided:
-                raise ArgumentError(f"tpu_dist takes dense tensors, not sparse ones ({tensor.layout})")
-            kinds.add("cpu" if tensor.is_cpu else tensor.device.type)
-        if len(kinds) > 1 or not kinds <= {"cpu", "tpu"}:
-            raise ArgumentError(f"a call's tensors must be all on cpu or all on tpu, not on {sorted(kinds)}")
-        return kinds.pop() if kinds else "tpu"
 
     def stage(self) -> tuple[list[Side], list[Side]]:
         """Contiguous host tensors in place of any others."""
@@ -136,11 +137,12 @@ class Operands:
         return values.view(shape).view(like.dtype)
 
     def unpack(self, results: list[torch.Tensor]) -> None:
-        for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
+        for index, (item, _, width, _, taken) in enumerate(self._slots):
+            values = results[index]
             if self.is_source or not any(taken):
                 continue
             if width is not None:
-                runs = [(index * width, count) for index, count in enumerate(taken)]
+                runs = [(part * width, count) for part, count in enumerate(taken)]
                 values = _select(_bits(values), runs, math.gcd(width, *taken))
             side = self.outputs[item]
             if not isinstance(side, list):

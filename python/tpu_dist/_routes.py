@@ -12,7 +12,7 @@ from torch.autograd import profiler
 from tpu_dist import _native, _threads
 from tpu_dist._operands import Operands, Side, Slot, each
 from tpu_dist._regions import state
-from tpu_dist._work import DONE, Work
+from tpu_dist._work import Work
 
 if TYPE_CHECKING:
     from tpu_dist._backend import Backend
@@ -60,7 +60,7 @@ def _promise(backend: "Backend") -> str:
     return "unordered" if not backend.is_default and _threads.others_use_the_device() else "none"
 
 
-def run_on_tpu(backend: "Backend", request: Request, operands: Operands, wait: bool) -> Work:
+def run_on_tpu(backend: "Backend", request: Request, operands: Operands, wait: bool) -> Work | None:
     device, executor = backend.world.device, backend.world.executor
     assert executor is not None
     sides = (operands.inputs, operands.outputs)
@@ -80,9 +80,13 @@ def run_on_tpu(backend: "Backend", request: Request, operands: Operands, wait: b
         operands.unpack(results)
     on_device = results is not None and bool(operands.inputs)
     if started is None or on_device:
-        return DONE if wait else Work([started] if started else [], list(each(operands.outputs)), None, on_device)
+        return (
+            None
+            if wait
+            else Work([started] if started else [], list(each(operands.outputs)), None, on_device)
+        )
     if not wait:
         return backend.backlog.add(started, operands)
     started.wait(None)
     operands.unstage()
-    return DONE
+    return None

@@ -136,6 +136,3 @@ class _Settlers:
 _settlers = _Settlers(32)
 _message_settlers = _Settlers(1024)
 """Collectives end in order, but any receive may stay open while later ones end."""
-
-DONE = Work()
-"""For a synchronous call that has ended. Its caller only waits on it, and a new one costs microseconds."""

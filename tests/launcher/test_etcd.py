@@ -144,7 +144,9 @@ def test_tls_checks_both_sides(lab):
 
 
 def test_a_job_that_was_stopped_everywhere_starts_again_without_a_wait(lab):
-    flags = f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {Etcd(lab).ready().endpoint} --shutdown-timeout 600"
+    flags = (
+        f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {Etcd(lab).ready().endpoint} --shutdown-timeout 600"
+    )
     coordinator = lab.tpurun(flags, PUPPET, "wait")
     coordinator.expect("waiting for 1 more host")
     slow = lab.tpurun(flags, PUPPET, "wait")

@@ -289,6 +289,8 @@ def test_a_traceback_that_a_worker_survived_is_not_blamed(lab):
 def test_a_debug_log_into_a_closed_pipe_is_harmless(lab):
     reader, writer = os.pipe()
     os.close(reader)
-    job = lab.tpurun("--nproc-per-node 2", lab.script(FAMILY), 0, env={"TPU_DIST_LOG": "debug"}, stderr=writer)
+    job = lab.tpurun(
+        "--nproc-per-node 2", lab.script(FAMILY), 0, env={"TPU_DIST_LOG": "debug"}, stderr=writer
+    )
     os.close(writer)
     assert not any(map(alive, family(job.finish())))

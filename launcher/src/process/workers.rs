@@ -242,9 +242,7 @@ impl Attempt {
             return None;
         }
         let (how, code) = match exit {
-            Exit::Signal(_) if stopped => {
-                ("raised an exception".to_owned(), 1)
-            }
+            Exit::Signal(_) if stopped => ("raised an exception".to_owned(), 1),
             _ => (exit.to_string(), exit.code()),
         };
         let blamed = self.blame(worker.local_rank, how, code, evidence.at);

@@ -104,7 +104,8 @@ pub fn assign(hosts: &[Candidate], rules: &Rules, attempt: &Attempt) -> Vec<Assi
         (None, addr) if addr.is_loopback() => "localhost".to_owned(),
         (None, _) => host.hello.name.clone(),
     };
-    let suits_all = |name: &String| outside.is_none() || !Endpoint { host: name.clone(), port: 0 }.is_loopback();
+    let suits_all =
+        |name: &String| outside.is_none() || !Endpoint { host: name.clone(), port: 0 }.is_loopback();
     let master_addr =
         hosts[0].hello.master_name.clone().filter(suits_all).unwrap_or_else(|| addr(&hosts[0]).to_string());
 
