@@ -34,6 +34,22 @@ def close(got, wanted, tolerance=1e-5):
     torch.testing.assert_close(got.detach().cpu(), wanted.detach(), rtol=tolerance, atol=tolerance)
 
 
+def steps_that_nobody_reads():
+    torch.manual_seed(0)
+    text = Text(None, 32)
+    model = DistributedDataParallel(GPT(len(text.letters), 32).to("tpu"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    inputs, targets = (tensor.to("tpu") for tensor in text.batch(dist.get_rank(), 8))
+    loss_of(model(inputs), targets).backward()
+    optimizer.step()
+    torch.accelerator.synchronize()
+    return sum(parameter.detach().cpu().sum().item() for parameter in model.parameters())
+
+
+def test_a_full_launch_queue_drains(ranks):
+    assert len(set(ranks.run(steps_that_nobody_reads, timeout=120))) == 1
+
+
 def gpt_with_ddp(device):
     rank, text = dist.get_rank(), Text(None, 8)
     torch.manual_seed(rank)

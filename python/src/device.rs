@@ -6,12 +6,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use tpu_dist_collectives::{Module, ReplicaGroups, TensorType};
 use tpu_dist_process_group::{
-    self as pg, DeviceRoute, Error, Executor, Memory, Operands, Outcome, Packing, Promise,
+    self as pg, DeviceRoute, Error, Executor, Kind, Memory, Operands, Outcome, Packing, Promise,
 };
 
 use crate::errors::{carry, invalid, raise};
 use crate::group::{Group, Work};
 use crate::tensors::{self, Request, Sides};
+use crate::whole::{self, Whole};
 use crate::world::World;
 
 type Object = Py<PyAny>;
@@ -76,10 +77,20 @@ impl Executor for Core {
 struct Tensors {
     object: Object,
     will_wait: bool,
+    whole: Option<Whole>,
+    /// The object had no part in packing, and so has none in writing the results.
+    bypassed: bool,
 }
 
 impl Operands<Object> for Tensors {
     fn pack(&mut self, packing: &Packing) -> pg::Result<Vec<Object>> {
+        // Tensors that do not fit are dropped, which needs the interpreter.
+        if let Some(parameters) =
+            python(|_| Ok(self.whole.take().and_then(|whole| whole.parameters(packing))))?
+        {
+            self.bypassed = true;
+            return Ok(parameters);
+        }
         python(|py| self.object.call_method1(py, intern!(py, "pack"), (slots(py, packing)?,))?.extract(py))
     }
 
@@ -105,7 +116,7 @@ impl Device {
         DeviceRoute::new(&world.inner, Core(executor)).map(Self).map_err(raise)
     }
 
-    /// Gives the work and the device's results: neither for a lone rank, and only the work on the host route.
+    /// Gives the work, of which a lone rank has none, and whether the device took the call and wrote its outputs.
     fn run(
         &self,
         group: &Group,
@@ -114,21 +125,30 @@ impl Device {
         operands: Object,
         promise: &str,
         will_wait: bool,
-    ) -> PyResult<(Option<Work>, Option<Vec<Object>>)> {
+    ) -> PyResult<(Option<Work>, bool)> {
         let call = tensors::call(&request, &sides)?;
         let promise = match promise {
             "lockstep" => Promise::Lockstep,
             "unordered" => Promise::Unordered,
             _ => Promise::None,
         };
-        let mut operands = Tensors { object: operands, will_wait };
-        Ok(
-            match sides.0.py().detach(|| self.0.run(&group.0, call, promise, &mut operands)).map_err(raise)? {
-                Outcome::Device { results, work, .. } => (Some(Work(work)), Some(results)),
-                Outcome::Host(work) => (Some(Work(work)), None),
-                Outcome::Alone => (None, None),
-            },
-        )
+        let py = sides.0.py();
+        let is_source = call.kind == Kind::Broadcast(group.0.rank());
+        let is_watched = operands.getattr(py, intern!(py, "is_watched"))?.is_truthy(py)?;
+        let whole = if is_watched { None } else { Whole::of(&call, &sides)? };
+        let mut operands = Tensors { object: operands, will_wait, whole, bypassed: false };
+        Ok(match py.detach(|| self.0.run(&group.0, call, promise, &mut operands)).map_err(raise)? {
+            Outcome::Device { results, work, .. } => {
+                match (operands.bypassed, is_source) {
+                    (_, true) => {}
+                    (true, _) => whole::write(&sides.1, &results)?,
+                    (false, _) => _ = operands.object.call_method1(py, intern!(py, "unpack"), (results,))?,
+                }
+                (Some(Work(work)), true)
+            }
+            Outcome::Host(work) => (Some(Work(work)), false),
+            Outcome::Alone => (None, false),
+        })
     }
 
     /// Gives what `fused` returns for the groups' replica groups, or `None` if the graph must be split.

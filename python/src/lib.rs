@@ -9,6 +9,7 @@ mod launch;
 mod mesh;
 mod site;
 mod tensors;
+mod whole;
 mod world;
 
 use std::path::PathBuf;

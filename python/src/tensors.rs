@@ -1,5 +1,6 @@
 //! Reads a call, and the memory behind it, from PyTorch tensors.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -70,6 +71,24 @@ fn each<'py>(side: &Object<'py>, mut visit: impl FnMut(&Object<'py>) -> PyResult
 /// For each item, a tensor or a list of them: the inputs, then the outputs.
 pub type Sides<'py> = (Bound<'py, PyList>, Bound<'py, PyList>);
 
+/// torch is slow to spell a device's type out, so this process's TPU is remembered.
+fn device_type(tensor: &Object) -> PyResult<Cow<'static, str>> {
+    static TPU: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = tensor.py();
+    if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        return Ok("cpu".into());
+    }
+    let device = tensor.getattr(intern!(py, "device"))?;
+    if TPU.get(py).map_or(Ok(false), |tpu| device.eq(tpu))? {
+        return Ok("tpu".into());
+    }
+    let kind: String = device.getattr("type")?.extract()?;
+    if kind == "tpu" {
+        let _ = TPU.set(py, device.unbind());
+    }
+    Ok(kind.into())
+}
+
 /// Whether a call has no tensor on the CPU. It refuses tensors that no route can take.
 #[pyfunction]
 pub fn are_on_tpu<'py>(inputs: Bound<'py, PyList>, outputs: Bound<'py, PyList>) -> PyResult<bool> {
@@ -83,8 +102,7 @@ pub fn are_on_tpu<'py>(inputs: Bound<'py, PyList>, outputs: Bound<'py, PyList>) 
             if !layout.is(strided) {
                 return Err(invalid(format!("tpu_dist takes dense tensors, not sparse ones ({layout})")));
             }
-            let kind: String =
-                tensor.getattr(intern!(py, "device"))?.getattr(intern!(py, "type"))?.extract()?;
+            let kind = device_type(tensor)?;
             // The core would abort the process.
             if kind == "tpu" {
                 let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
@@ -98,7 +116,7 @@ pub fn are_on_tpu<'py>(inputs: Bound<'py, PyList>, outputs: Bound<'py, PyList>) 
             Ok(())
         })?;
     }
-    match kinds.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+    match kinds.iter().map(Cow::as_ref).collect::<Vec<_>>()[..] {
         [] | ["tpu"] => Ok(true),
         ["cpu"] => Ok(false),
         ref kinds => {

@@ -79,7 +79,10 @@ def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch
 
 
 class Operands:
-    """The extension calls `pack` for the device route, or `stage` for the host route."""
+    """The extension calls `pack` and `unpack` for the device route, or `stage` for the host route."""
+
+    is_watched = False
+    """If not, the extension itself takes tensors that need no layout."""
 
     def __init__(self, inputs: list[Side], outputs: list[Side]) -> None:
         self.inputs, self.outputs = inputs, outputs
@@ -137,9 +140,8 @@ class Operands:
         return values.view(shape).view(like.dtype)
 
     def unpack(self, results: list[torch.Tensor]) -> None:
-        for index, (item, _, width, _, taken) in enumerate(self._slots):
-            values = results[index]
-            if self.is_source or not any(taken):
+        for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
+            if not any(taken):
                 continue
             if width is not None:
                 runs = [(part * width, count) for part, count in enumerate(taken)]

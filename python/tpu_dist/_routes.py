@@ -24,6 +24,8 @@ Request = tuple[str, str | None, float, int, float | None, tuple[list[int], list
 class Span(Operands):
     """Operands that show their call in a profiler's trace, from the moment that its route is known."""
 
+    is_watched = True
+
     def __init__(self, backend: "Backend", name: str, inputs: list[Side], outputs: list[Side]) -> None:
         super().__init__(inputs, outputs)
         self._backend, self._name, self._spans = backend, name, contextlib.ExitStack()
@@ -73,12 +75,10 @@ def run_on_tpu(backend: "Backend", request: Request, operands: Operands, wait: b
     executor.refuse_tracing(request[0])
     if get_ident() != _threads.MAIN and operands.inputs and len(backend.members) > 1:
         _threads.note_device_user()
-    started, results = device.run(backend.native, request, sides, operands, _promise(backend), wait)
+    started, launched = device.run(backend.native, request, sides, operands, _promise(backend), wait)
     if started is None:
         operands.pass_through(request[2])
-    elif results is not None:
-        operands.unpack(results)
-    on_device = results is not None and bool(operands.inputs)
+    on_device = launched and bool(operands.inputs)
     if started is None or on_device:
         return (
             None

@@ -10,7 +10,7 @@ use tpu_dist_pjrt::{call, raw_slice, sys};
 
 use crate::rewrite::MODULE_PREFIX;
 use crate::table::{engine, forward, module_name};
-use crate::{Result, devices, serialized};
+use crate::{Result, callbacks, devices, serialized};
 
 /// The addresses of the loaded executables that hold collectives.
 static COLLECTIVE: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
@@ -85,6 +85,7 @@ pub(crate) unsafe fn execute(args: &mut sys::PJRT_LoadedExecutable_Execute_Args)
         )
         .into());
     }
+    callbacks::sweep()?;
     args.execute_device = devices::own();
     if !COLLECTIVE.lock().contains(&args.executable.addr()) {
         // SAFETY: the caller's arguments.

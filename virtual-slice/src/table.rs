@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use tpu_dist_pjrt::{Plugin, call, raw_slice, sys};
 
 use crate::job::{Job, required};
-use crate::{Result, compile, devices, execute, ffi, host_memory, serialized};
+use crate::{Result, callbacks, compile, devices, execute, ffi, host_memory, serialized};
 
 /// OpenXLA's CPU plugin.
 pub(crate) fn engine() -> Result<Plugin> {
@@ -194,6 +194,8 @@ fn build() -> usize {
         entry!(execute::devices, PJRT_LoadedExecutable_AddressableDevices_Args);
     api.PJRT_LoadedExecutable_Execute = entry!(execute::execute, PJRT_LoadedExecutable_Execute_Args);
     api.PJRT_LoadedExecutable_Destroy = entry!(execute::destroy, PJRT_LoadedExecutable_Destroy_Args);
+    api.PJRT_Event_OnReady = entry!(callbacks::on_ready, PJRT_Event_OnReady_Args);
+    api.PJRT_Buffer_Destroy = entry!(callbacks::destroy_buffer, PJRT_Buffer_Destroy_Args);
     std::ptr::from_mut(api).expose_provenance()
 }
 
