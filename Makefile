@@ -7,7 +7,7 @@ export TPU_SKIP_MDS_QUERY := 1
 
 CRATES := --workspace --features tpu-dist-launcher/hwloc
 
-.PHONY: setup python-packages crates build demo test lint bench wheel check-wheel check-git-install faults lock
+.PHONY: setup python-packages crates build demo test test-core test-tools lint bench wheel check-wheel check-git-install faults lock
 
 setup: .venv/installed build
 
@@ -39,11 +39,20 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test: lint
+# Two halves of about the same length, side by side: many tests wait, or keep only one core busy.
+test: setup
 	scripts/system-packages.sh test
-	cargo test --release --locked $(CRATES)
-	$(BIN)/pytest -q --durations=10
-	$(MAKE) check-wheel
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target test-core test-tools
+
+TOOL_TESTS := tests/launcher tests/ecosystem tests/test_check.py
+
+test-core: lint
+	cargo test --quiet --release --locked $(CRATES)
+	$(BIN)/pytest -q -p no:cacheprovider --durations=5 $(TOOL_TESTS:%=--ignore=%)
+
+test-tools: setup
+	$(BIN)/pytest -q -p no:cacheprovider --durations=5 $(TOOL_TESTS)
+	$(MAKE) --no-print-directory check-wheel
 
 bench: setup
 	$(BIN)/python benches/run.py

@@ -4,6 +4,7 @@ tpurun --virtual v5p:1x2x1 examples/hf_finetune.py
 """
 
 import argparse
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,8 +29,8 @@ def main() -> None:
     dist.init_process_group()
     mesh = tpu_dist.init_device_mesh("tpu", (dist.get_world_size(),))
     # The model stays in evaluation mode, with dropout off, so that the losses are repeatable.
-    model = AutoModelForCausalLM.from_pretrained(args.model)
-    model.to("tpu")  # type: ignore[arg-type]
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model)
+    model.to("tpu")
     model.tie_weights()  # Moving to the device unties the embedding from the output layer.
     for block in model.transformer.h:
         fully_shard(block, mesh=mesh)

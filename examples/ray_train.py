@@ -60,7 +60,7 @@ def main() -> None:
             train_loop_config=vars(args),
             torch_config=TpuDistConfig(topology="v5p:1x2x1", virtual=True),
             scaling_config=ray.train.ScalingConfig(num_workers=2),
-            run_config=ray.train.RunConfig(
+            run_config=ray.train.RunConfig(  # type: ignore[call-arg]
                 storage_path=storage,
                 failure_config=ray.train.FailureConfig(max_failures=1),
                 worker_runtime_env=virtual_runtime_env(),

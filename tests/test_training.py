@@ -213,7 +213,7 @@ def test_hsdp_on_two_slices_sends_only_the_replica_axis_across(two_slices):
     # The virtual slice's own check of each launch takes a few bytes.
     for crossed in two_slices.run(hsdp_across_slices):
         assert crossed["shard"] <= 16 and 4 << 16 <= crossed["replica"] <= (4 << 16) + 32
-        # Each step sends this rank's half of the gradients across once. Gathering weights there would double it.
+        # Each step sends this rank's half of the gradients across. Gathering weights there would double it.
         shard = STEPS * sum(weight.nbytes for weight in Net().parameters()) // 2
         assert shard <= crossed["training"] <= shard + 32 * crossed["calls"] < 2 * shard
 

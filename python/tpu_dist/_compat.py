@@ -93,7 +93,7 @@ def mend_torch() -> None:
         _forward_work_method(name)
     # torch's own flight recorder would record each call a second time, and take a quarter of a small one.
     if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
-        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
     if torch.__version__ >= "2.16":
         return
 

@@ -46,6 +46,10 @@ def test_a_checkpoint_resumes_to_the_same_loss(tpu):
     assert tpu["resumed"]["steps"] == {"3": tpu["hsdp"]["steps"]["3"]}
 
 
+def test_the_command_line_trains_on_the_device(tpu):
+    assert re.search(r"the command line made [1-9]\d* device calls", tpu["output"])
+
+
 def test_the_example_learns(tpu):
     losses = dict(re.findall(r"step: +(\d+).*?loss: +([\d.]+)", tpu["output"]))
     assert float(losses["3"]) < float(losses["1"])

@@ -5,6 +5,7 @@ The runs share a job because importing TorchTitan takes longer than any of them.
 
 import json
 import os
+import runpy
 import sys
 import types
 import zlib
@@ -113,6 +114,15 @@ def main():
     results |= {layout: train(assets, layout) for layout in ("tp", "pp")}
     Path(f"rank-{rank}.json").write_text(json.dumps(results))
     if DEVICE == "tpu":
+        before = tpu_dist.stats()["device_calls"]
+        sys.modules["recipes"] = types.SimpleNamespace(
+            llama=lambda: titan_llama.small_llama(assets, ParallelismConfig(), steps=1)
+        )
+        sys.argv[1:] = ["--module", "recipes", "--config", "llama"]
+        _clear_sharding_prop_cache()
+        runpy.run_module("tpu_dist.titan", run_name="__main__")
+        print(f"the command line made {tpu_dist.stats()['device_calls'] - before} device calls")
+        _clear_sharding_prop_cache()
         sys.argv[1:] = ["--steps", "3"]
         titan_llama.main()
 

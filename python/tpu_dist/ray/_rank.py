@@ -33,7 +33,7 @@ def seat() -> dict[str, Any]:
     devices, labels = context.get_accelerator_ids().get("TPU", []), context.get_node_labels()
     if len(devices) > 1:
         raise ValueError(f"a rank drives one device, but this actor holds {len(devices)} TPUs")
-    worker = labels.get("ray.io/tpu-worker-id")
+    worker: Any = labels.get("ray.io/tpu-worker-id")
     return {
         "slice": labels.get("ray.io/tpu-slice-name"),
         "worker": None if worker is None else int(worker),

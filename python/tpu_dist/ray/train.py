@@ -41,7 +41,7 @@ class TpuDistConfig(TorchConfig):
 
 def _use_tpu() -> None:
     """Ray picks `get_device()` by the worker's resources, and a virtual slice's workers hold no TPU."""
-    device_manager._torch_device_manager = device_manager.TPUTorchDeviceManager()
+    device_manager._torch_device_manager = device_manager.TPUTorchDeviceManager()  # type: ignore[assignment]
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(torch.device("tpu"))
     os.environ["NODE_RANK"] = os.environ["GROUP_RANK"]
 
