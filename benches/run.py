@@ -46,7 +46,9 @@ def measure(seconds: str) -> None:
             device,
             OUT / "steps.jsonl",
         ]
-        subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+        autoload = str(int(device == "tpu"))
+        env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCH_DEVICE_BACKEND_AUTOLOAD": autoload}
+        subprocess.run(command, check=True, env=env, timeout=900)
     checks = subprocess.check_output(
         ["cargo", "bench", "--quiet", "--package=tpu-dist-process-group", "--bench=checks"], cwd=ROOT
     )
@@ -83,6 +85,7 @@ def collective_targets(rows: list[Row]) -> Iterator[str]:
             f"{row['op']} {row['dtype']} {row['bytes']:,} B: {ratio(row['seconds'], peer):.2f}"
             for row in missed
         )
+        lost = lost if len(missed) <= 6 else f"{len(missed)} of {len(found)}"
         return f"| {text} | {peer} | {goal:g}x | {low:.2f} to {high:.2f}x | {lost or 'none'} |"
 
     def among(ops: str, low: int, high: int) -> Callable[[Row], bool]:
@@ -171,6 +174,7 @@ def main() -> None:
         "Extra memory per rank:",
         ", ".join(f"{extra / KIB:.0f} KiB at {size}" for size, extra in steps["memory"].items()),
     )
+    print(f"A waiting rank uses {steps['waiting']['share']:.2%} of a core")
     (OUT / "all_reduce.svg").write_text(plot(sums))
 
 

@@ -6,6 +6,7 @@ Each benchmark appends a line of JSON, with each contender's median seconds, to 
 import json
 import os
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -107,6 +108,17 @@ def memory() -> None:
     dist.destroy_process_group()
 
 
+def waiting() -> None:
+    """The share of a core that rank 0 uses, over all its threads, while rank 1 is three seconds late."""
+    dist.init_process_group("tpu_dist")
+    dist.barrier()
+    cpu, start = time.process_time(), time.monotonic()
+    time.sleep(3 * dist.get_rank())
+    dist.barrier()
+    record("waiting", {"share": (time.process_time() - cpu) / (time.monotonic() - start)})
+    dist.destroy_process_group()
+
+
 def source_line() -> None:
     """The cost of finding the caller's line, under as many frames as a real call has."""
 
@@ -125,6 +137,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "cpu":
         training("cpu", "gloo", "gloo")
         memory()
+        waiting()
         source_line()
     else:
         training("tpu", "torch-tpu", "tpu")
