@@ -138,8 +138,10 @@ def cleans_up_in_a_handler(folder):
         if rank == 0:
             previous = signal.signal(signal.SIGUSR1, lambda *_: dist.destroy_process_group(group))
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-            with pytest.raises(dist.DistBackendError, match="was destroyed"):
+            # torch's logger of errors then raises one of its own, since it no longer knows the group.
+            with pytest.raises(ValueError) as caught:
                 dist.all_reduce(torch.ones(1), group=group)
+            assert "was destroyed" in str(caught.value.__context__)
             signal.signal(signal.SIGUSR1, previous)
 
 

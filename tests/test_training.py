@@ -195,12 +195,12 @@ def hsdp_across_slices():
 
     with fresh_world(TPU_DIST_VOTE_GRACE="30"):
         mesh = tpu_dist.init_device_mesh("tpu", (2, 2), mesh_dim_names=("replica", "shard"))
-        model = sharded("tpu", mesh)
+        model = sharded("tpu", mesh, 100)
         count, calls = counted("dcn_bytes"), counted("device_calls")
         train(model, "tpu", quarter)
         torch.accelerator.synchronize()
         crossed = {"training": count(), "calls": calls()}
-        check(model)
+        check(model, 100)
         for axis in mesh.mesh_dim_names:
             x, count = torch.ones(1 << 16).to("tpu"), counted("dcn_bytes")
             dist.all_reduce(x, group=mesh.get_group(axis))
@@ -214,7 +214,7 @@ def test_hsdp_on_two_slices_sends_only_the_replica_axis_across(two_slices):
     for crossed in two_slices.run(hsdp_across_slices):
         assert crossed["shard"] <= 16 and 4 << 16 <= crossed["replica"] <= (4 << 16) + 32
         # Each step sends this rank's half of the gradients across. Gathering weights there would double it.
-        shard = STEPS * sum(weight.nbytes for weight in Net().parameters()) // 2
+        shard = STEPS * sum(weight.nbytes for weight in Net(100).parameters()) // 2
         assert shard <= crossed["training"] <= shard + 32 * crossed["calls"] < 2 * shard
 
 

@@ -3,6 +3,7 @@
 //! A flag always wins over what the platform says.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -156,7 +157,9 @@ impl Meeting {
                     "--rdzv-conf is_host=false leaves a job of one host with no coordinator"
                 );
                 is_host = Some(true);
-                if !endpoint.is_loopback() {
+                if !endpoint.is_loopback()
+                    || endpoint.host.parse().is_ok_and(|addr: IpAddr| addr.is_unspecified())
+                {
                     notes.push(format!(
                         "a job of one host stays on loopback, so it uses 127.0.0.1 in place of {}",
                         endpoint.host
