@@ -130,6 +130,8 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    # Its first use imports for seconds, which would make a rank late by more than the timeout.
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))
     rng, before, slowest = random.Random(args.seed), shared_memory_in_use(), dict.fromkeys(EXPECTED, 0)
     for index in range(args.faults):
         kind = list(EXPECTED)[index % 3]

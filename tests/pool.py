@@ -54,6 +54,17 @@ def run_job(*args, env=None, timeout=300):
         stop(process)
 
 
+def own_shared_memory(size):
+    """Words that run a command with a /dev/shm of its own."""
+    import pytest
+
+    mount = f'mount -t tmpfs -o size={size} none /dev/shm && exec "$@"'
+    words = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*words, "true"], capture_output=True).returncode and not os.environ.get("CI"):
+        pytest.skip("this user cannot make a mount namespace")
+    return words
+
+
 class Pool:
     def __init__(self, size, *flags, env=None):
         self.size, self.flags, self.env = size, flags, env

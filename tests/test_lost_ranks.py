@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import tpu_dist
-from pool import fresh_world, run_job
+from pool import fresh_world, own_shared_memory, run_job
 from test_faults import doomed_world
 
 JOBS = Path(__file__).with_name("jobs.py")
@@ -28,7 +28,7 @@ def failed_job(name, **env):
 
 def test_random_faults_name_the_right_rank():
     command = [sys.executable, Path(__file__).with_name("faults.py"), "--seed", "1", "--faults", "15"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run([*own_shared_memory("64m"), *command], capture_output=True, text=True, timeout=300)
     assert "15 faults, all named" in done.stdout, done.stderr
 
 

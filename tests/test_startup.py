@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from pool import BIN, fresh_world, run_job
+from pool import BIN, fresh_world, own_shared_memory, run_job
 
 HERE = Path(__file__).parent
 
@@ -38,17 +38,7 @@ print(dist.get_backend_config(), sorted(name for name in sys.modules if name.sta
 
 
 def test_too_little_shared_memory_says_what_to_do():
-    small = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"',
-        "sh",
-    ]
-    if run(*small, "true").returncode and not os.environ.get("CI"):
-        pytest.skip("this user cannot make a mount namespace")
+    small = own_shared_memory("64k")
     done = run(
         *small, BIN / "tpurun", "--nproc-per-node", "2", HERE / "jobs.py", "one_sum", BACKEND="tpu_dist"
     )
