@@ -23,7 +23,7 @@ expect() {
 
 if [ "$1" = git ]; then
     "$root/.venv/bin/python" -m venv tpu
-    tpu/bin/pip install --quiet "tpu-dist[tpu] @ git+file://$root"
+    tpu/bin/pip install --quiet "tpu-dist[tpu] @ git+file://localhost$root"
 else
     wheel=$(echo "$root"/dist/tpu_dist-*-abi3-*.whl)
     install cpu "$wheel" torch==2.16.0
