@@ -225,6 +225,14 @@ fn late(
     late.chain(each(silent, "does not answer: stopped, frozen or cut off")).collect()
 }
 
+/// A process may exit as soon as it has an error, and take an unsent notice with it. Links keep their order, so
+/// an answer to a later question shows that the notice has left.
+pub(crate) fn await_delivery(world: &WorldCore) {
+    let others: Vec<WorldRank> =
+        (0..world.size).map(WorldRank).filter(|&rank| rank != world.rank).take(FEW).collect();
+    ask::<Status>(world, &others, &Question::Call { group: 0, number: 0 }, BRIEF);
+}
+
 /// What `ranks` did last, as rows.
 pub(crate) fn last_calls(world: &WorldCore, ranks: &[WorldRank]) -> String {
     let (answers, silent) = ask(world, ranks, &Question::Call { group: 0, number: 0 }, PATIENT);
@@ -257,6 +265,8 @@ pub(crate) fn timeout(
         .find(started.group.identity.key, started.number)
         .map(|line| format!(" at {}", line.site))
         .unwrap_or_default();
+    // Beside a rank that is frozen, the others that are late are most likely waiting for it.
+    let culprits = if silent.is_empty() { rows.iter().map(|(rank, _)| *rank).collect() } else { silent };
     let advice = match rows.iter().all(|(rank, _)| !started.group.identity.members.contains(rank)) {
         true => {
             "\nIf sibling groups run at different times, as a pipeline's stages do, set TPU_DIST_SUBGROUPS=host."
@@ -269,7 +279,7 @@ pub(crate) fn timeout(
         }
         false => format!(
             "{started}{site} timed out (the timeout is {waited:?}): {} never arrived{}{advice}",
-            name_ranks(rows.iter().map(|(rank, _)| *rank)),
+            name_ranks(culprits),
             table(rows)
         ),
     })

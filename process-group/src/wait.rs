@@ -90,6 +90,12 @@ pub(crate) fn gone_member(group: &GroupCore, missing: &[WorldRank]) -> Option<(W
     relevant.min_by_key(|&(_, &clean)| clean).map(|(&rank, &clean)| (rank, clean))
 }
 
+/// The ranks that have been silent for longer than a call's timeout.
+pub(crate) fn frozen(started: &Started) -> Vec<WorldRank> {
+    let silent = started.group.world.control().silent();
+    silent.into_iter().filter(|&(_, silence)| silence > started.timeout).map(|(rank, _)| rank).collect()
+}
+
 /// Explains a connection that `rank` closed. It may have done so because of another rank's fault.
 pub(crate) fn hung_up(group: &GroupCore, what: &dyn std::fmt::Display, rank: WorldRank) -> Error {
     let start = Instant::now();
@@ -149,11 +155,20 @@ impl<'a, 'b> Watcher<'a, 'b> {
     pub fn conclude(self, error: tpu_dist_fabric::Error) -> Error {
         use tpu_dist_fabric::Error::{Died, Left, Mismatch, Stopped};
         let (started, group) = (self.started, &self.started.group);
-        group.fail(match error {
+        let error = match error {
             Stopped => self.stopped.unwrap_or_else(|| Error::Backend(format!("{started} was stopped"))),
             Mismatch(calls) => diagnose::mismatch(started, group.identity.members.iter().copied().zip(calls)),
             Died(rank) | Left(rank) => hung_up(group, started, rank),
             other => Error::Backend(format!("{started} failed on rank {}: {other}", group.world.rank)),
+        };
+        // A rank may have timed out and exited while a frozen one, above it in the tree, held its notice up.
+        let mut frozen = frozen(started);
+        frozen.retain(|rank| group.identity.members.contains(rank));
+        group.fail(match error {
+            Error::PeerLost(_) if !frozen.is_empty() && group.check().is_ok() => {
+                diagnose::timeout(started, started.timeout, &frozen, None)
+            }
+            error => error,
         })
     }
 }

@@ -165,6 +165,7 @@ impl WorldCore {
     pub fn publish(&self, notice: Notice) {
         if self.apply(&notice) {
             self.announce(&notice);
+            diagnose::await_delivery(self);
         }
     }
 

@@ -11,7 +11,7 @@ use tpu_dist_collectives::name_ranks;
 use tpu_dist_fabric::TICK;
 
 use crate::group::Started;
-use crate::wait::lost;
+use crate::wait::{frozen, lost};
 use crate::world::{Notice, WorldCore};
 use crate::{Error, Result, diagnose};
 
@@ -72,13 +72,7 @@ fn suspicion(world: &WorldCore, last: &Started) -> Option<Error> {
     let vanished =
         world.gone.lock().iter().find(|(_, clean)| !**clean).map(|(&rank, _)| lost(last, rank, false));
     vanished.or_else(|| {
-        let frozen: Vec<_> = world
-            .control()
-            .silent()
-            .into_iter()
-            .filter(|(_, silence)| *silence > last.timeout)
-            .map(|(rank, _)| rank)
-            .collect();
+        let frozen = frozen(last);
         (!frozen.is_empty()).then(|| {
             Error::Timeout(format!(
                 "{last} timed out after {:?}: {} does not answer",
