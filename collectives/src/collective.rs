@@ -65,7 +65,7 @@ pub struct Collective {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
     /// `i32[2]`: this rank's position in its group, then the root's.
-    Seat,
+    RankAndRoot,
     /// A scalar of this type: this rank's factor for [`ReduceOp::PremulSum`].
     Factor(DType),
 }

@@ -51,7 +51,7 @@ impl Collective {
         let inputs: Vec<Value> = self.inputs.iter().map(|ty| b.parameter(ty.clone())).collect();
         let operand = self.operand();
         let extra = operand.map(|operand| match operand {
-            Operand::Seat => b.parameter(TensorType::new(DType::I32, [2])),
+            Operand::RankAndRoot => b.parameter(TensorType::new(DType::I32, [2])),
             Operand::Factor(dtype) => b.parameter(TensorType::new(dtype, [])),
         });
 
@@ -69,9 +69,9 @@ impl Collective {
         }
         if self.op == Op::Barrier {
             // The count comes from the operand: a compiler may fold an all_reduce of a constant away.
-            let seat = b.slice(extra.as_ref().expect("a barrier has a seat"), 0, 0, 1);
-            let zero = b.splat("0", &seat.ty);
-            let present = b.compare("GE", &seat, &zero);
+            let rank_and_root = b.slice(extra.as_ref().expect("a barrier has its rank and root"), 0, 0, 1);
+            let zero = b.splat("0", &rank_and_root.ty);
+            let present = b.compare("GE", &rank_and_root, &zero);
             let present = b.convert(&present, DType::I32);
             results.push(b.all_reduce(&present, "add"));
         }
@@ -81,7 +81,7 @@ impl Collective {
 
     pub(crate) fn operand(&self) -> Option<Operand> {
         match self.op {
-            Op::Broadcast | Op::Scatter | Op::Barrier => Some(Operand::Seat),
+            Op::Broadcast | Op::Scatter | Op::Barrier => Some(Operand::RankAndRoot),
             Op::AllReduce(ReduceOp::PremulSum) | Op::ReduceScatter(ReduceOp::PremulSum) => {
                 let wide = self.inputs.iter().any(|input| input.dtype == DType::F64);
                 Some(Operand::Factor(if wide { DType::F64 } else { DType::F32 }))
@@ -138,7 +138,12 @@ fn lower_batch(
         (Op::ReduceScatter(reduce), _) => lower_reduction(b, &joined, reduce.resolve(dtype)?, true, extra),
         (Op::AllGather, _) => b.all_gather(&joined),
         (Op::AllToAll, _) => b.all_to_all(&joined),
-        (_, seat) => lower_from_root(b, &joined, op == Op::Scatter, seat.expect("a rooted op has a seat")),
+        (_, rank_and_root) => lower_from_root(
+            b,
+            &joined,
+            op == Op::Scatter,
+            rank_and_root.expect("a rooted op has its rank and root"),
+        ),
     };
 
     let mut start = 0;
@@ -153,9 +158,9 @@ fn lower_batch(
 }
 
 /// A TPU has no broadcast. The others add integer zeros to the root's bits; f64 picks the root's block instead.
-fn lower_from_root(b: &mut Builder, x: &Value, scatter: bool, seat: &Value) -> Value {
+fn lower_from_root(b: &mut Builder, x: &Value, scatter: bool, rank_and_root: &Value) -> Value {
     let [own, root] = [0, 1].map(|index| {
-        let entry = b.slice(seat, 0, index, 1);
+        let entry = b.slice(rank_and_root, 0, index, 1);
         b.reshape(&entry, &[])
     });
     if x.ty.dtype == DType::F64 {

@@ -83,8 +83,9 @@ impl Ring {
 
     fn fold(&self, b: &mut Builder, step: RingStep, operand: Option<Operand>) -> Result<Value, Error> {
         let (dtype, op) = (self.input.dtype, self.reduction()?);
-        let (input, seat) = (b.parameter(self.input.clone()), b.parameter(TensorType::new(DType::I32, [2])));
-        let index = b.slice(&seat, 0, 0, 1);
+        let (input, rank_and_root) =
+            (b.parameter(self.input.clone()), b.parameter(TensorType::new(DType::I32, [2])));
+        let index = b.slice(&rank_and_root, 0, 0, 1);
         let index = b.reshape(&index, &[]);
         let input = b.bitcast(&input, if op.is_some() { dtype } else { moved_as(dtype) });
         let rows = b.reshape(&input, &self.rows());

@@ -1,7 +1,7 @@
 //! The compile handshake: ranks compare a graph's fingerprint before they fuse its collectives.
 //!
-//! A [`Listing`] describes a graph line by line and gives its fingerprint, which a rank puts in an [`Offer`] to
-//! the control plane ([`Handshake`]). After a [`Verdict::Split`], each rank answers questions from its
+//! A [`Listing`] describes a graph line by line and gives its fingerprint, which a rank puts in its offer to
+//! the control plane. If the ranks' graphs differ, each rank answers questions from its
 //! [`Listings`], so that the others can find the first line that differs without fetching the whole graph.
 //!
 //! ```
@@ -20,7 +20,3 @@
 mod listing;
 
 pub use listing::{Listing, Listings};
-pub use tpu_dist_control_plane::{
-    Config, ControlPlane as Handshake, Digest, Error, Failure, Listener, MAX_UNCONFIRMED, Observer, Offer,
-    Partition, Peer, Seat, Side, Stance, Survey, Ticket, Verdict, partition_digest, proto,
-};

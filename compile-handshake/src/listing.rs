@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::Digest;
+use tpu_dist_control_plane::Digest;
 
 /// How many listings a rank keeps, to tell the others where they differ.
 const KEPT_LISTINGS: usize = 64;

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::proto::Tree;
-use tpu_dist_control_plane::{ControlPlane, MAX_UNCONFIRMED, Offer, Stance, Verdict};
+use tpu_dist_control_plane::{ControlPlane, MAX_UNCONFIRMED, Offer, Proposal, Verdict};
 
 use crate::job::WAIT;
-use crate::offers::{offer, seat};
+use crate::offers::{group_call, offer};
 use crate::sim::Sim;
 
 fn main() {
@@ -43,7 +43,7 @@ fn print_row(case: &str, hosts: &[u32], result: String) {
 /// Runs `work` on a thread for each rank, with an offer on the world, and returns rank 0's result.
 fn on_every_rank<T: Send>(hosts: &[u32], work: impl Fn(&ControlPlane, &Offer) -> T + Sync) -> T {
     let job = job::start(hosts, Arc::new(()));
-    let (work, offer) = (&work, &offer(1, [seat(0..hosts.len() as u32, 0)]));
+    let (work, offer) = (&work, &offer(1, [group_call(0..hosts.len() as u32, 0)]));
     thread::scope(|scope| {
         let spawn = |rank| scope.spawn(move || work(rank, offer));
         let threads: Vec<_> = job.iter().map(spawn).collect();
@@ -55,7 +55,7 @@ fn quic_rounds(hosts: &[u32], rounds: usize) {
     let mut times = on_every_rank(hosts, |plane, offer| {
         let round = |_| {
             let started = Instant::now();
-            let verdict = plane.propose(offer.clone(), Stance::Graph).wait(WAIT);
+            let verdict = plane.propose(offer.clone(), Proposal::Graph).wait(WAIT);
             assert!(matches!(verdict, Some(Ok(Verdict::Launch { .. }))));
             started.elapsed()
         };
@@ -92,8 +92,8 @@ fn posts(hosts: &[u32]) {
 
 fn simulated_round(hosts: &[u32], per_host: u32) {
     let (mut sim, world) = (Sim::new(hosts, 0), hosts.len() as u32);
-    let graph = offer(1, [seat(0..world, 0)]);
-    (0..world).for_each(|rank| sim.propose(rank, graph.clone(), Stance::Graph));
+    let graph = offer(1, [group_call(0..world, 0)]);
+    (0..world).for_each(|rank| sim.propose(rank, graph.clone(), Proposal::Graph));
     let started = sim.now;
     while sim.ranks.iter().any(|rank| rank.node.launches() == 0) {
         assert!(sim.now - started < WAIT);

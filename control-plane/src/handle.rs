@@ -10,7 +10,9 @@ use tpu_dist_collectives::WorldRank;
 
 use crate::proto::after;
 use crate::shared::{Command, Gathering, Shared, Slot, Ticket};
-use crate::{Config, Error, Failure, Gather, Listener, Loss, Observer, Offer, Proposal, Seat, Survey, quic};
+use crate::{
+    Config, Error, Failure, Gather, GroupCall, Listener, Loss, Observer, Offer, Proposal, Survey, quic,
+};
 
 /// The driver keeps its own deadlines. A caller waits this much longer, in case an observer blocks it.
 const DRIVER_SLACK: Duration = Duration::from_secs(1);
@@ -69,8 +71,8 @@ impl ControlPlane {
     }
 
     /// Offers for the next launch number, which a [`Launch`](crate::Verdict::Launch) verdict takes.
-    pub fn propose(&self, offer: Offer, proposal: impl Into<Proposal>) -> Ticket {
-        self.request(|ticket| Command::Propose(offer, proposal.into(), ticket))
+    pub fn propose(&self, offer: Offer, proposal: Proposal) -> Ticket {
+        self.request(|ticket| Command::Propose(offer, proposal, ticket))
     }
 
     /// Says that this rank can make no offer before one of `ranks` acts; or with none, that the wait is over.
@@ -82,8 +84,8 @@ impl ControlPlane {
     /// Sends this call of this group to the host route, whatever else is outstanding on this rank.
     ///
     /// The answer needs no other rank. If a member has posted the call, a mismatch follows.
-    pub fn decline(&self, seat: Seat) -> Ticket {
-        self.request(|ticket| Command::Decline(seat, ticket))
+    pub fn decline(&self, group_call: GroupCall) -> Ticket {
+        self.request(|ticket| Command::Decline(group_call, ticket))
     }
 
     /// How many launch numbers this rank has taken.

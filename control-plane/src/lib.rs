@@ -10,7 +10,7 @@
 //! use std::time::Duration;
 //!
 //! use tpu_dist_collectives::WorldRank;
-//! use tpu_dist_control_plane::{Config, ControlPlane, Listener, Offer, Peer, Stance, Verdict};
+//! use tpu_dist_control_plane::{Config, ControlPlane, Listener, Offer, Peer, Proposal, Verdict};
 //!
 //! // Each rank binds a port and publishes it; here two threads stand in for two processes.
 //! let listeners = [Listener::bind([127, 0, 0, 1].into())?, Listener::bind([127, 0, 0, 1].into())?];
@@ -23,8 +23,8 @@
 //!         let config = Config { rank, peers, secret: [7; 32], heartbeat_timeout: wait, connect_timeout: wait };
 //!         scope.spawn(move || {
 //!             let plane = ControlPlane::start(listener, config, Arc::new(())).unwrap();
-//!             let graph = Offer { module: [1; 32], seats: vec![], label: "step".into(), site: "train.py:8".into() };
-//!             let verdict = plane.propose(graph, Stance::Graph).wait(wait);
+//!             let graph = Offer { module: [1; 32], group calls: vec![], label: "step".into(), site: "train.py:8".into() };
+//!             let verdict = plane.propose(graph, Proposal::Graph).wait(wait);
 //!             assert!(matches!(verdict, Some(Ok(Verdict::Launch { .. }))));
 //!         });
 //!     }
@@ -41,7 +41,7 @@ mod shared;
 
 pub use config::{Config, Error, Listener, Observer, Peer};
 pub use handle::ControlPlane;
-pub use offer::{Digest, Failure, Offer, Partition, Proposal, Seat, Side, Stance, Verdict, partition_digest};
+pub use offer::{Digest, Failure, GroupCall, Offer, Partition, Proposal, Side, Verdict, partition_digest};
 pub use proto::gather::Gather;
 pub use proto::membership::Loss;
 pub use proto::survey::Survey;

@@ -14,14 +14,14 @@ pub type Digest = [u8; 32];
 /// Sibling groups that tile the world, each in group order, sorted by their smallest member.
 pub type Partition = Vec<Arc<[WorldRank]>>;
 
-/// The digest that [`Seat::assumed`] is compared with.
+/// The digest that [`GroupCall::assumed`] is compared with.
 pub fn partition_digest(partition: &Partition) -> Digest {
     members::digest(&partition.iter().map(|group| Members::new(group)).collect::<Vec<_>>())
 }
 
 /// A rank's place in one group for one call.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct GroupCall {
     /// The group's name, the same on all members. Siblings may share it: a group is its name and members.
     pub group: Arc<str>,
     /// The members in group order, the offering rank among them. Reusing one `Arc` saves coding it again.
@@ -36,32 +36,24 @@ pub struct Seat {
 
 /// What a rank can do if the others offer something else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stance {
+pub enum Proposal {
     /// Nothing: disagreement is a [`Failure::Mismatch`].
     Firm,
-    /// Take the host route. The offer has exactly one seat.
+    /// Take the host route. The offer has exactly one group call.
     Vote {
         /// How long after the group's first offer of this call to stop waiting for its siblings.
         grace: Option<Duration>,
     },
     /// Split the graph and offer its collectives one by one.
     Graph,
-}
-
-/// A [`Stance`], or one of two that suit a caller who knows more about the other ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Proposal {
-    /// As the stance says.
-    Plain(Stance),
     /// A vote for a call that the siblings are promised to make. Other votes give way to it.
     Promised {
-        /// As in [`Stance::Vote`].
+        /// As in [`Proposal::Vote`].
         grace: Option<Duration>,
     },
     /// A graph that the siblings may not run at all. It is split on the evidence that a vote gives way to.
     Entry {
-        /// As in [`Stance::Vote`].
+        /// As in [`Proposal::Vote`].
         grace: Option<Duration>,
     },
 }
@@ -70,15 +62,9 @@ impl Proposal {
     /// After how long it gets a verdict even if other ranks stay away.
     pub fn grace(self) -> Option<Duration> {
         match self {
-            Self::Plain(Stance::Vote { grace }) | Self::Promised { grace } | Self::Entry { grace } => grace,
-            Self::Plain(Stance::Firm | Stance::Graph) => None,
+            Self::Vote { grace } | Self::Promised { grace } | Self::Entry { grace } => grace,
+            Self::Firm | Self::Graph => None,
         }
-    }
-}
-
-impl From<Stance> for Proposal {
-    fn from(stance: Stance) -> Self {
-        Self::Plain(stance)
     }
 }
 
@@ -88,14 +74,14 @@ pub struct Offer {
     /// The fingerprint of the module, which must be equal on every rank.
     pub module: Digest,
     /// One for a collective; for a graph, one for each group it uses, in the same order on every rank.
-    pub seats: Vec<Seat>,
+    pub group_calls: Vec<GroupCall>,
     /// The call in words, for messages. Never compared; cut at 64 KiB.
     pub label: Arc<str>,
     /// The source line, for messages. Never compared; cut at 64 KiB.
     pub site: Arc<str>,
 }
 
-/// Ranks that offered the same module and seats.
+/// Ranks that offered the same module and group calls.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Side {
     /// The ranks, in ascending order.
@@ -110,7 +96,7 @@ pub struct Side {
 pub enum Verdict {
     /// Every rank agrees. The proposal has taken the next launch number.
     Launch {
-        /// For each seat, its group and all siblings.
+        /// For each group call, its group and all siblings.
         partitions: Vec<Partition>,
     },
     /// Every member of the group takes the host route for this call.

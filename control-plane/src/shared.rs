@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tpu_dist_collectives::WorldRank;
 
 use crate::proto::after;
-use crate::{Failure, Gather, Loss, Offer, Proposal, Seat, Survey, Verdict};
+use crate::{Failure, Gather, GroupCall, Loss, Offer, Proposal, Survey, Verdict};
 
 /// A value that one thread sets and others wait for.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ pub enum Command {
     Posts(Vec<Offer>),
     Propose(Offer, Proposal, Ticket),
     Waiting(Vec<WorldRank>),
-    Decline(Seat, Ticket),
+    Decline(GroupCall, Ticket),
     Announce(Vec<u8>),
     Survey { ranks: Vec<WorldRank>, question: Vec<u8>, wait: Duration, result: Arc<Slot<Survey>> },
     AnnounceOnce { topic: u128, audience: Vec<WorldRank>, payload: Vec<u8> },

@@ -18,7 +18,7 @@ use crate::link::Links;
 use crate::mailbox::Mailbox;
 use crate::notifier::Notifier;
 use crate::process::{Process, lack_of_descriptors};
-use crate::roster::{self, Card};
+use crate::roster::{self, PeerInfo};
 use crate::segment::{self, Segment};
 use crate::socket::Tick;
 use crate::{Channel, Error, Join, Owner, Store, TICK, Watch, random};
@@ -53,7 +53,7 @@ pub(crate) struct Shared {
     closed: AtomicBool,
     /// Wakes the accepting thread once `closed` is set.
     closing: Notifier,
-    cards: Vec<Card>,
+    infos: Vec<PeerInfo>,
     hosts: Vec<u32>,
     key: [u8; 32],
     /// Memory made for this host's members of a channel, and how many of them have yet to fetch it.
@@ -74,8 +74,8 @@ impl Shared {
     }
 
     fn is_alive(&self, peer: WorldRank) -> Option<bool> {
-        let process = &self.cards.get(peer.index())?.process;
-        (process.machine == self.cards[self.rank.index()].process.machine).then(|| process.is_alive())
+        let process = &self.infos.get(peer.index())?.process;
+        (process.machine == self.infos[self.rank.index()].process.machine).then(|| process.is_alive())
     }
 
     pub fn check_alive(&self, peers: &[WorldRank]) -> Result<(), Error> {
@@ -89,7 +89,7 @@ impl Shared {
         if !self.same_host(peer) {
             TCP_BYTES.fetch_add(bytes as u64, Ordering::Relaxed);
         }
-        if self.cards[peer.index()].slice != self.cards[self.rank.index()].slice {
+        if self.infos[peer.index()].slice != self.infos[self.rank.index()].slice {
             DCN_BYTES.fetch_add(bytes as u64, Ordering::Relaxed);
         }
     }
@@ -99,7 +99,7 @@ impl Shared {
         let called = greeting::call(
             &self.key,
             self.rank,
-            (peer, &self.cards[peer.index()]),
+            (peer, &self.infos[peer.index()]),
             self.same_host(peer),
             purpose,
             tick,
@@ -208,7 +208,7 @@ impl Endpoint {
         };
         let (unix, address, tcp) =
             listen().map_err(Error::system(&format!("cannot listen on {}", join.address)))?;
-        let card = Card {
+        let info = PeerInfo {
             name,
             process: Process::current()?,
             slice: join.slice,
@@ -217,20 +217,20 @@ impl Endpoint {
             size: join.size,
             has_secret: join.secret.is_some(),
         };
-        let (cards, key) = roster::meet(store, &join, &card, watch)?;
+        let (infos, key) = roster::meet(store, &join, &info, watch)?;
 
         let mut numbers = HashMap::new();
-        let number = |card: &Card| {
+        let number = |info: &PeerInfo| {
             let next = numbers.len() as u32;
-            *numbers.entry((card.process.machine.clone(), card.slice)).or_insert(next)
+            *numbers.entry((info.process.machine.clone(), info.slice)).or_insert(next)
         };
         let shared = Arc::new(Shared {
             rank: join.rank,
             mailbox: Mailbox::new(join.size),
             closed: AtomicBool::new(false),
             closing: Notifier::new()?,
-            hosts: cards.iter().map(number).collect(),
-            cards,
+            hosts: infos.iter().map(number).collect(),
+            infos,
             key,
             segments: Mutex::default(),
             links: Links::default(),
@@ -261,7 +261,7 @@ impl Endpoint {
         sorted.sort_unstable();
         sorted.dedup();
         let valid =
-            sorted.len() == members.len() && sorted.iter().all(|rank| rank.index() < shared.cards.len());
+            sorted.len() == members.len() && sorted.iter().all(|rank| rank.index() < shared.infos.len());
         let Some(me) = members.iter().position(|&rank| rank == shared.rank).filter(|_| valid) else {
             let ranks: Vec<u32> = members.iter().map(|rank| rank.0).collect();
             return Err(Error::Usage(format!(
@@ -287,12 +287,12 @@ impl Endpoint {
 
     /// The slice of `rank`.
     pub fn slice(&self, rank: WorldRank) -> u32 {
-        self.shared().cards[rank.index()].slice
+        self.shared().infos[rank.index()].slice
     }
 
     /// What `rank` gave as [`Join::extra`].
     pub fn extra(&self, rank: WorldRank) -> &[u8] {
-        &self.shared().cards[rank.index()].extra
+        &self.shared().infos[rank.index()].extra
     }
 
     /// Whether the process of `rank` still runs, if it is on this machine.
@@ -338,12 +338,12 @@ impl Endpoint {
             let socket = shared.call(ranks[0], Purpose::Segment { channel, ranks: count }, tick)?;
             Arc::new(greeting::receive_file(&socket, ranks[0], tick)?)
         };
-        let machine = &shared.cards[shared.rank.index()].process.machine;
+        let machine = &shared.infos[shared.rank.index()].process.machine;
         Segment::map(
             &file,
             ranks.len(),
             me,
-            shared.cards.iter().filter(|card| card.process.machine == *machine).count(),
+            shared.infos.iter().filter(|info| info.process.machine == *machine).count(),
         )
     }
 }

@@ -12,7 +12,7 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
 
-use crate::roster::Card;
+use crate::roster::PeerInfo;
 use crate::socket::{Move, Tick, keep_alive};
 use crate::{Error, Region, Stall, random};
 
@@ -21,7 +21,7 @@ const REQUEST_BYTES: usize = 64;
 /// The size of the answer to a request for shared memory: an error's text, or zeros.
 const ANSWER_BYTES: usize = 1024;
 /// How long a caller has to prove itself.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -52,13 +52,13 @@ fn transfer(
     Move { peer, socket: socket.as_fd(), sending, data: Region::from(bytes) }.run(tick)
 }
 
-fn dial(peer: WorldRank, card: &Card, same_host: bool, tick: Tick) -> Result<OwnedFd, Error> {
+fn dial(peer: WorldRank, info: &PeerInfo, same_host: bool, tick: Tick) -> Result<OwnedFd, Error> {
     let start = Instant::now();
     loop {
         let dialled = if same_host {
-            unix_address(card.name).and_then(|address| UnixStream::connect_addr(&address)).map(OwnedFd::from)
+            unix_address(info.name).and_then(|address| UnixStream::connect_addr(&address)).map(OwnedFd::from)
         } else {
-            let stream = TcpStream::connect_timeout(&card.tcp, Duration::from_secs(1));
+            let stream = TcpStream::connect_timeout(&info.tcp, Duration::from_secs(1));
             stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream.into()))
         };
         match dialled {
@@ -68,22 +68,22 @@ fn dial(peer: WorldRank, card: &Card, same_host: bool, tick: Tick) -> Result<Own
                 tick(&Stall { missing: &[peer], waited: start.elapsed() })?
             }
             Err(error) => {
-                return Err(Error::system(&format!("cannot connect to rank {peer} at {}", card.tcp))(error));
+                return Err(Error::system(&format!("cannot connect to rank {peer} at {}", info.tcp))(error));
             }
         }
     }
 }
 
-/// Connects `from` to `peer`, whose card this is.
+/// Connects `from` to `peer`, whose peer info this is.
 pub(crate) fn call(
     key: &[u8; 32],
     from: WorldRank,
-    (peer, card): (WorldRank, &Card),
+    (peer, info): (WorldRank, &PeerInfo),
     same_host: bool,
     purpose: Purpose,
     tick: Tick,
 ) -> Result<OwnedFd, Error> {
-    let socket = dial(peer, card, same_host, tick)?;
+    let socket = dial(peer, info, same_host, tick)?;
     keep_alive(&socket);
     let (mut challenge, mut answer, mut request) = ([0; 32], [0; 32], [0; REQUEST_BYTES]);
     postcard::to_slice(&(random::<16>()?, from, peer, purpose), &mut request)
@@ -113,7 +113,7 @@ pub(crate) fn answer(
     socket: &OwnedFd,
 ) -> Result<(WorldRank, Purpose), Error> {
     keep_alive(socket);
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let tick: Tick = &mut |_| if Instant::now() < deadline { Ok(()) } else { Err(Error::Stopped) };
     let (mut challenge, mut message) = (random::<32>()?, [0; REQUEST_BYTES + 32]);
     transfer(socket, own, true, &mut challenge, tick)?;

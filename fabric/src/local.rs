@@ -49,7 +49,7 @@ impl Local {
     }
 
     /// Which of `sender`'s shares, one for each other rank, is meant for `receiver`.
-    fn lane(sender: usize, receiver: usize) -> usize {
+    fn part_index(sender: usize, receiver: usize) -> usize {
         receiver - usize::from(receiver > sender)
     }
 
@@ -144,7 +144,7 @@ impl Local {
         for peer in self.peers() {
             self.segment
                 .outbox()
-                .part(Self::lane(self.me, peer) * piece, piece)
+                .part(Self::part_index(self.me, peer) * piece, piece)
                 .copy_from(inputs[peer].part(at, piece));
         }
         self.step(call, factor)
@@ -162,7 +162,7 @@ impl Local {
         let piece = share(len, 1).min(Self::room(self.ranks.len() - 1));
         for at in offsets(len, piece) {
             self.deal(call, inputs, at, piece, reduction.factor)?;
-            let offset = |peer| Self::lane(peer, me) * piece;
+            let offset = |peer| Self::part_index(peer, me) * piece;
             self.fold(reduction, stage, inputs[me].part(at, piece), offset, output.part(at, piece));
         }
         Ok(())
@@ -186,7 +186,7 @@ impl Local {
             for peer in self.peers() {
                 outputs[peer]
                     .part(at, piece)
-                    .copy_from(self.segment.inbox(peer).part(Self::lane(peer, me) * piece, piece));
+                    .copy_from(self.segment.inbox(peer).part(Self::part_index(peer, me) * piece, piece));
             }
             outputs[me].part(at, piece).copy_from(inputs[me].part(at, piece));
         }

@@ -1,12 +1,12 @@
 //! How the ranks of a job find each other through a key-value store.
 //!
-//! Each rank writes its card, and rank 0 makes the *roster* of them all (`gather`). On each host one rank, the
+//! Each rank writes its peer info, and rank 0 makes the *roster* of them all (`gather`). On each host one rank, the
 //! *leader*, waits for it in the store and hands it to the others, its *leaves* (`host`). Only a few leaders read
 //! the roster from the store, and the rest get it down a tree (`relay`). So the store's work grows with the number
 //! of ranks, and not with its square.
 //!
 //! A store may outlive an attempt and still hold its keys. So rank 0 publishes a fresh epoch, which names all
-//! other keys (`keys`), and a rank that finds its card already there waits for the next epoch (`early`).
+//! other keys (`keys`), and a rank that finds its peer info already there waits for the next epoch (`early`).
 
 mod early;
 mod election;
@@ -97,7 +97,7 @@ fn address_toward(host: &str) -> io::Result<IpAddr> {
 
 /// What a rank publishes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct PeerInfo {
     /// Random, and the name of the rank's abstract Unix socket.
     pub name: u128,
     pub process: Process,
@@ -109,7 +109,7 @@ pub(crate) struct Card {
 }
 
 /// Whether two ranks are on different hosts, and one of them listens on loopback only.
-fn cannot_reach(one: &Card, other: &Card) -> bool {
+fn cannot_reach(one: &PeerInfo, other: &PeerInfo) -> bool {
     one.process.network != other.process.network
         && (one.tcp.ip().is_loopback() || other.tcp.ip().is_loopback())
 }
@@ -118,7 +118,7 @@ fn cannot_reach(one: &Card, other: &Card) -> bool {
 fn exchange(
     keys: &mut Keys,
     rank: WorldRank,
-    own: &Card,
+    own: &PeerInfo,
     wait: &mut Wait,
 ) -> Result<(Attempt, Roster), Error> {
     if rank.0 == 0 {
@@ -126,38 +126,38 @@ fn exchange(
     }
     loop {
         let attempt = early::await_attempt(keys, rank, own, wait)?;
-        if let Some(roster) = (Member { rank, card: own, attempt: &attempt }).take_part(keys, wait)? {
+        if let Some(roster) = (Member { rank, info: own, attempt: &attempt }).take_part(keys, wait)? {
             return Ok((attempt, roster));
         }
         wait.check()?;
     }
 }
 
-/// Waits for every rank, and gives their cards and the key of this attempt.
+/// Waits for every rank, and gives their peer infos and the key of this attempt.
 pub(crate) fn meet(
     store: &mut dyn Store,
     join: &Join,
-    own: &Card,
+    own: &PeerInfo,
     watch: Watch,
-) -> Result<(Vec<Card>, [u8; 32]), Error> {
+) -> Result<(Vec<PeerInfo>, [u8; 32]), Error> {
     let (mut keys, mut wait) = (Keys { store, prefix: &join.prefix }, Wait::new(watch, PEER_TIMEOUT));
     let (attempt, roster) = exchange(&mut keys, join.rank, own, &mut wait)?;
-    let cards = roster.cards()?;
-    for (rank, card) in cards.iter().enumerate() {
-        let fault = if card.size != own.size {
-            format!("expects {} ranks, and this one {}", card.size, own.size)
-        } else if card.has_secret != own.has_secret {
+    let infos = roster.infos()?;
+    for (rank, info) in infos.iter().enumerate() {
+        let fault = if info.size != own.size {
+            format!("expects {} ranks, and this one {}", info.size, own.size)
+        } else if info.has_secret != own.has_secret {
             "and this one differ in whether TPU_DIST_JOB_SECRET is set".to_owned()
-        } else if cannot_reach(card, own) {
+        } else if cannot_reach(info, own) {
             "is on another host, but one of the two has only a loopback address; set TPU_DIST_ADDR on each host".to_owned()
         } else {
             continue;
         };
         return Err(Error::System(format!("rank {rank} {fault}")));
     }
-    if cards.len() != own.size as usize || cards[join.rank.index()] != *own {
+    if infos.len() != own.size as usize || infos[join.rank.index()] != *own {
         return Err(Error::System(format!("another process has joined as rank {}", join.rank)));
     }
     let key = blake3::keyed_hash(&attempt.epoch, join.secret.as_deref().unwrap_or_default());
-    Ok((cards, key.into()))
+    Ok((infos, key.into()))
 }

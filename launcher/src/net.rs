@@ -1,16 +1,16 @@
 //! The rendezvous's two drivers, and the sockets under them.
 //!
 //! A driver only settles which host coordinates. Built in, that is the host of the endpoint; with etcd,
-//! the holder of a lease. Members then talk to it directly, through its [`door`].
+//! the holder of a lease. Members then talk to it directly, through its [`listener`].
 
 mod built_in;
 mod channel;
-mod desk;
-mod door;
 mod endpoint;
 #[cfg_attr(not(feature = "etcd"), path = "net/without_etcd.rs")]
 mod etcd;
+mod event_loop;
 mod link;
+mod listener;
 
 pub use endpoint::Endpoint;
 pub use etcd::EtcdAccess;

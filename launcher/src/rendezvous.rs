@@ -4,8 +4,8 @@
 //! coordinator, in messages of bounded size, so a meeting costs the same per host however many come.
 //!
 //! Two attempts never overlap. A member runs workers only while one of its pings from the last
-//! `patience` has been answered. The coordinator starts an attempt only when every host of the one before
-//! has said that its workers are gone, or has been silent for its `patience` and its grace period.
+//! `keep_alive_timeout` has been answered. The coordinator starts an attempt only when every host of the one before
+//! has said that its workers are gone, or has been silent for its `keep_alive_timeout` and its grace period.
 
 mod coordinator;
 mod member;
@@ -17,7 +17,7 @@ mod simulation;
 pub use coordinator::{Coordinator, Output, Rules};
 pub use member::{Action, Limits, Member, Stop};
 pub use message::{
-    Assignment, Blame, Contact, Excerpt, Failure, Hello, Ledger, Order, Report, Seat, Verdict,
+    Assignment, Blame, Contact, Excerpt, Failure, Hello, Ledger, Order, Position, Report, Verdict,
 };
 
 /// Time since some fixed moment on this host. Hosts never compare theirs.

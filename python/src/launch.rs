@@ -12,7 +12,7 @@ use crate::mesh::invalid;
 /// Where a process runs. The fields are in the order that decides ranks.
 #[derive(FromPyObject, PartialEq, Eq, PartialOrd, Ord)]
 #[pyo3(from_item_all)]
-struct Seat {
+struct Location {
     /// The name of the host's slice, if it is a TPU host.
     slice: Option<String>,
     /// The host's number in its slice.
@@ -48,51 +48,55 @@ fn describe_slice(name: &str) -> PyResult<SliceFacts> {
     })
 }
 
-/// For each rank, the position in `seats` of the process that takes it.
+/// For each rank, the position in `locations` of the process that takes it.
 #[pyfunction]
-fn rank_order(seats: Vec<Seat>) -> Vec<usize> {
-    let mut order: Vec<_> = (0..seats.len()).collect();
-    order.sort_by_key(|&position| &seats[position]);
+fn rank_order(locations: Vec<Location>) -> Vec<usize> {
+    let mut order: Vec<_> = (0..locations.len()).collect();
+    order.sort_by_key(|&index| &locations[index]);
     order
 }
 
-/// Whether `seats`, in rank order, are whole slices with a device for each rank.
-fn check(slice: Slice, seats: &[Seat], is_virtual: bool) -> Result<(), String> {
+/// Whether `locations`, in rank order, are whole slices with a device for each rank.
+fn check(slice: Slice, locations: &[Location], is_virtual: bool) -> Result<(), String> {
     let size = slice.device_count() as usize;
-    if seats.is_empty() || !seats.len().is_multiple_of(size) {
-        return Err(format!("{slice} needs one actor for each of its {size} devices, not {}", seats.len()));
+    if locations.is_empty() || !locations.len().is_multiple_of(size) {
+        return Err(format!(
+            "{slice} needs one actor for each of its {size} devices, not {}",
+            locations.len()
+        ));
     }
     let mut taken = HashSet::new();
-    for (rank, seat) in seats.iter().enumerate() {
-        let first = &seats[rank - rank % size];
-        if seat.slice != first.slice && (seat.device.is_some() || !is_virtual) {
-            let [one, other] = [first, seat].map(|seat| seat.slice.as_deref().unwrap_or("no slice"));
+    for (rank, location) in locations.iter().enumerate() {
+        let first = &locations[rank - rank % size];
+        if location.slice != first.slice && (location.device.is_some() || !is_virtual) {
+            let [one, other] =
+                [first, location].map(|location| location.slice.as_deref().unwrap_or("no slice"));
             return Err(format!("the actors do not fill whole {slice} slices: {one} is mixed with {other}"));
         }
-        match seat.device {
-            Some(device) if !taken.insert((&seat.node, device)) => {
-                return Err(format!("two actors on {} hold TPU device {device}", seat.address));
+        match location.device {
+            Some(device) if !taken.insert((&location.node, device)) => {
+                return Err(format!("two actors on {} hold TPU device {device}", location.address));
             }
             None if !is_virtual => {
                 return Err(format!(
                     "an actor on {} holds no TPU: give each resources={{\"TPU\": 1}}, or pass virtual=True",
-                    seat.address
+                    location.address
                 ));
             }
             _ => {}
         }
     }
-    if is_virtual { Ok(()) } else { check_whole_chips(slice, seats) }
+    if is_virtual { Ok(()) } else { check_whole_chips(slice, locations) }
 }
 
 /// Where a chip has two devices, a slice needs both.
-fn check_whole_chips(slice: Slice, seats: &[Seat]) -> Result<(), String> {
+fn check_whole_chips(slice: Slice, locations: &[Location]) -> Result<(), String> {
     let per_chip = slice.generation().devices_per_chip();
-    for ranks in seats.chunks(slice.device_count() as usize) {
+    for ranks in locations.chunks(slice.device_count() as usize) {
         let mut held = BTreeMap::<_, Vec<_>>::new();
-        for seat in ranks {
-            let device = seat.device.unwrap_or(0);
-            held.entry((&seat.node, &seat.address, device / per_chip)).or_default().push(device);
+        for location in ranks {
+            let device = location.device.unwrap_or(0);
+            held.entry((&location.node, &location.address, device / per_chip)).or_default().push(device);
         }
         if let Some(((_, address, chip), devices)) =
             held.iter().find(|(_, held)| held.len() != per_chip as usize)
@@ -107,20 +111,24 @@ fn check_whole_chips(slice: Slice, seats: &[Seat]) -> Result<(), String> {
     Ok(())
 }
 
-/// The variables of every rank, given the seats in rank order. `plugins` makes the slice virtual.
+/// The variables of every rank, given the locations in rank order. `plugins` makes the slice virtual.
 #[pyfunction]
-fn rank_variables(name: &str, seats: Vec<Seat>, plugins: Option<[String; 2]>) -> PyResult<Vec<Variables>> {
+fn rank_variables(
+    name: &str,
+    locations: Vec<Location>,
+    plugins: Option<[String; 2]>,
+) -> PyResult<Vec<Variables>> {
     let slice: Slice = name.parse().map_err(invalid)?;
-    check(slice, &seats, plugins.is_some()).map_err(PyValueError::new_err)?;
+    check(slice, &locations, plugins.is_some()).map_err(PyValueError::new_err)?;
     let size = slice.device_count() as usize;
-    let topology = Topology::new(slice, (seats.len() / size) as u32).map_err(invalid)?;
+    let topology = Topology::new(slice, (locations.len() / size) as u32).map_err(invalid)?;
     let plugins = plugins.map(|[plugin, engine]| VirtualSlice { plugin, engine });
-    let hosts: Vec<_> = seats.chunk_by(|one, other| one.node == other.node).collect();
-    let addresses: Vec<_> = seats.iter().map(|seat| seat.address.clone()).collect();
+    let hosts: Vec<_> = locations.chunk_by(|one, other| one.node == other.node).collect();
+    let addresses: Vec<_> = locations.iter().map(|location| location.address.clone()).collect();
 
     let mut ranks = Vec::new();
     for (group_rank, host) in hosts.iter().enumerate() {
-        for (local_rank, seat) in host.iter().enumerate() {
+        for (local_rank, location) in host.iter().enumerate() {
             let rank = ranks.len();
             let first = rank - rank % size;
             let job = TpuJob {
@@ -128,7 +136,7 @@ fn rank_variables(name: &str, seats: Vec<Seat>, plugins: Option<[String; 2]>) ->
                 slice_hosts: &addresses[first..first + size],
                 first_host: &addresses[0],
                 // Slices that share a host's devices must not share its ports.
-                base_port: DEFAULT_BASE_PORT + seats[first].device.unwrap_or(0) as u16,
+                base_port: DEFAULT_BASE_PORT + locations[first].device.unwrap_or(0) as u16,
                 virtual_slice: plugins.as_ref(),
             };
             let mut variables = tpu_variables(&job, rank as u32).map_err(invalid)?;
@@ -136,16 +144,16 @@ fn rank_variables(name: &str, seats: Vec<Seat>, plugins: Option<[String; 2]>) ->
                 ("RANK", rank),
                 ("LOCAL_RANK", local_rank),
                 ("GROUP_RANK", group_rank),
-                ("WORLD_SIZE", seats.len()),
+                ("WORLD_SIZE", locations.len()),
                 ("LOCAL_WORLD_SIZE", host.len()),
                 ("GROUP_WORLD_SIZE", hosts.len()),
             ];
             variables.extend(numbers.map(|(name, number)| (name, Some(number.to_string()))));
             variables.extend([
                 ("MASTER_ADDR", Some(addresses[0].clone())),
-                ("TPU_DIST_ADDR", (hosts.len() > 1).then(|| seat.address.clone())),
+                ("TPU_DIST_ADDR", (hosts.len() > 1).then(|| location.address.clone())),
                 // Without it, torch-tpu would take the device numbered LOCAL_RANK.
-                ("TPU_VISIBLE_DEVICES", seat.device.map(|device| device.to_string())),
+                ("TPU_VISIBLE_DEVICES", location.device.map(|device| device.to_string())),
                 // Ray describes an actor's one chip as a slice of its own.
                 ("TPU_CHIPS_PER_HOST_BOUNDS", None),
                 ("TPU_HOST_BOUNDS", None),

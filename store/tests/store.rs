@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tpu_dist_store::{Client, MAX_KEY_BYTES, MAX_VALUE_BYTES, Server};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 fn serve() -> (Server, u16) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -18,7 +18,7 @@ fn serve() -> (Server, u16) {
 }
 
 fn connect(port: u16) -> Client {
-    Client::connect("127.0.0.1", port, PATIENCE).unwrap()
+    Client::connect("127.0.0.1", port, TIMEOUT).unwrap()
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn check_waits(client: &mut Client, other: &mut Client) {
 
     assert!(!client.wait(&keys, brief).unwrap());
     other.set("second", b"").unwrap();
-    assert!(client.wait(&keys, PATIENCE).unwrap());
+    assert!(client.wait(&keys, TIMEOUT).unwrap());
     assert_eq!(client.multi_get(&["third", "second", "first"]).unwrap(), [&b"3"[..], b"", b"1"]);
 }
 
@@ -60,7 +60,7 @@ fn a_wait_ends_with_its_keys_its_timeout_or_its_store() {
     check_waits(&mut client, &mut connect(port));
     assert!(!client.wait(&["never"], Duration::ZERO).unwrap());
     server.reset();
-    assert!(client.wait(&["never"], PATIENCE).is_err());
+    assert!(client.wait(&["never"], TIMEOUT).is_err());
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_bad_request_ends_only_its_own_connection() {
         [&hello[..], &[6], &huge].concat(),
     ] {
         let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.write_all(&request).unwrap();
         assert_eq!(stream.read(&mut [0]).unwrap(), 0);
     }

@@ -17,8 +17,8 @@ const MAX_SLICES: u32 = 4;
 /// With more devices than this, the rings would hide each other, and only the first is drawn.
 const MAX_BUSY_DEVICES: u32 = 256;
 
-/// Where the chips are within a panel: one card for each z plane of each slice.
-struct Cards {
+/// Where the chips are within a panel: one tile for each z plane of each slice.
+struct Tiles {
     slices: u32,
     planes: u32,
     per_row: u32,
@@ -27,7 +27,7 @@ struct Cards {
     height: f64,
 }
 
-impl Cards {
+impl Tiles {
     fn new(mesh: &Mesh) -> Self {
         let slice = mesh.topology.slice();
         let ([x, y, planes], cores) = (slice.dims(), slice.generation().devices_per_chip());
@@ -37,8 +37,8 @@ impl Cards {
         Self { slices, planes, per_row, cores, width, height: f64::from(y) * PITCH + CAPTION + MARGIN / 2.0 }
     }
 
-    fn corner(&self, card: u32) -> (f64, f64) {
-        (f64::from(card % self.per_row) * self.width, f64::from(card / self.per_row) * self.height)
+    fn corner(&self, tile: u32) -> (f64, f64) {
+        (f64::from(tile % self.per_row) * self.width, f64::from(tile / self.per_row) * self.height)
     }
 
     fn centre(&self, device: &Device) -> (f64, f64) {
@@ -59,12 +59,12 @@ impl Cards {
 impl Mesh {
     /// A picture of the chips, once for each axis, with that axis's rings as arrows between ranks.
     pub fn svg(&self, names: &[String]) -> String {
-        let cards = Cards::new(self);
+        let tiles = Tiles::new(self);
         let mut axes: Vec<_> = (0..self.axes.len()).filter(|&axis| self.axes[axis].size > 1).collect();
         if axes.is_empty() {
             axes.push(0);
         }
-        let (panel_width, panel_height) = cards.size();
+        let (panel_width, panel_height) = tiles.size();
         let (panel_width, panel_height) = (panel_width.max(260.0) + MARGIN, panel_height + 2.0 * CAPTION);
         let per_row = ((PAGE_WIDTH / panel_width) as usize).clamp(1, axes.len());
         let top = MARGIN + 2.5 * CAPTION;
@@ -83,7 +83,7 @@ impl Mesh {
         }
         let mut key = String::from("Circles are ranks. Each colour is a ring, the first in bold.");
         if self.topology.slices() > 1 {
-            key += &format!(" Dashes cross DCN. {} of {} slices.", cards.slices, self.topology.slices());
+            key += &format!(" Dashes cross DCN. {} of {} slices.", tiles.slices, self.topology.slices());
         }
         svg += &format!(
             "</defs>\n<rect width='100%' height='100%' fill='white'/>\n\
@@ -105,33 +105,33 @@ impl Mesh {
                 cost.link_kind(),
                 cost.hops,
                 cost.link_load,
-                self.draw_cards(&cards),
-                self.draw_rings(&cards, axis),
+                self.draw_tiles(&tiles),
+                self.draw_rings(&tiles, axis),
             );
         }
         svg + "</svg>\n"
     }
 
-    fn draw_cards(&self, cards: &Cards) -> String {
+    fn draw_tiles(&self, tiles: &Tiles) -> String {
         let plane = if self.topology.slice().generation() == Generation::Tpu8i { "group" } else { "z =" };
         let mut svg = String::new();
-        for card in 0..cards.slices * cards.planes {
-            let (x, y) = cards.corner(card);
-            let slice = (self.topology.slices() > 1).then(|| format!("slice {}", card / cards.planes));
-            let plane = (cards.planes > 1).then(|| format!("{plane} {}", card % cards.planes));
+        for tile in 0..tiles.slices * tiles.planes {
+            let (x, y) = tiles.corner(tile);
+            let slice = (self.topology.slices() > 1).then(|| format!("slice {}", tile / tiles.planes));
+            let plane = (tiles.planes > 1).then(|| format!("{plane} {}", tile % tiles.planes));
             svg += &format!(
                 "<rect x='{x}' y='{y}' width='{}' height='{}' rx='8' fill='#f5f6f8'/>\
                  <text x='{}' y='{}' fill='#666'>{}</text>\n",
-                cards.width - MARGIN,
-                cards.height - MARGIN / 2.0,
+                tiles.width - MARGIN,
+                tiles.height - MARGIN / 2.0,
                 x + 8.0,
                 y + 16.0,
                 slice.into_iter().chain(plane).collect::<Vec<_>>().join(", "),
             );
         }
-        let (span, side) = (f64::from(cards.cores - 1) * 0.8 * PITCH, 2.0 * RADIUS + 8.0);
-        for device in self.devices.iter().filter(|device| device.core == 0 && device.slice < cards.slices) {
-            let (x, y) = cards.centre(device);
+        let (span, side) = (f64::from(tiles.cores - 1) * 0.8 * PITCH, 2.0 * RADIUS + 8.0);
+        for device in self.devices.iter().filter(|device| device.core == 0 && device.slice < tiles.slices) {
+            let (x, y) = tiles.centre(device);
             let (x, y, width) = (x - side / 2.0, y - side / 2.0, span + side);
             svg += &format!(
                 "<rect x='{x:.0}' y='{y:.0}' width='{width:.0}' height='{side}' rx='5' fill='#dde1e7'/>\n"
@@ -140,22 +140,22 @@ impl Mesh {
         svg
     }
 
-    fn draw_rings(&self, cards: &Cards, axis: usize) -> String {
+    fn draw_rings(&self, tiles: &Tiles, axis: usize) -> String {
         let size = self.axes[axis].size as usize;
         let stride = self.stride(axis);
-        let crowded = cards.slices * self.topology.slice().device_count() > MAX_BUSY_DEVICES;
+        let crowded = tiles.slices * self.topology.slice().device_count() > MAX_BUSY_DEVICES;
         let (mut arrows, mut circles) = (String::new(), String::new());
-        for (index, device) in self.devices.iter().enumerate().filter(|(_, d)| d.slice < cards.slices) {
+        for (index, device) in self.devices.iter().enumerate().filter(|(_, d)| d.slice < tiles.slices) {
             let (ring, position) = (index / (stride * size) * stride + index % stride, index / stride % size);
             let next = &self.devices[index - position * stride + (position + 1) % size * stride];
-            let (colour, (x, y)) = (ring % COLOURS.len(), cards.centre(device));
-            let leaves_card = (device.slice, device.coords[2]) != (next.slice, next.coords[2]);
-            if size > 1 && next.slice < cards.slices && (ring == 0 || !crowded) {
-                // Long arrows between cards would hide the rest.
-                let opacity = if ring > 0 && leaves_card { 0.3 } else { 1.0 };
+            let (colour, (x, y)) = (ring % COLOURS.len(), tiles.centre(device));
+            let leaves_tile = (device.slice, device.coords[2]) != (next.slice, next.coords[2]);
+            if size > 1 && next.slice < tiles.slices && (ring == 0 || !crowded) {
+                // Long arrows between tiles would hide the rest.
+                let opacity = if ring > 0 && leaves_tile { 0.3 } else { 1.0 };
                 arrows += &format!(
                     "<path d='{}' stroke='{}' stroke-width='{}' opacity='{opacity}'{} marker-end='url(#head{colour})'/>\n",
-                    arc((x, y), cards.centre(next)),
+                    arc((x, y), tiles.centre(next)),
                     COLOURS[colour],
                     if ring == 0 { 2.6 } else { 1.3 },
                     if device.slice == next.slice { "" } else { " stroke-dasharray='6 4'" },

@@ -27,7 +27,7 @@ struct Links {
 }
 
 /// Gives up after the job's timeout, and notes for whom it was waiting.
-fn patience<'a>(job: &'a Job, missing: &'a mut Vec<WorldRank>) -> impl FnMut(&Stall) -> bool + 'a {
+fn keep_waiting<'a>(job: &'a Job, missing: &'a mut Vec<WorldRank>) -> impl FnMut(&Stall) -> bool + 'a {
     |stall| {
         stall.missing.clone_into(missing);
         stall.waited < job.timeout
@@ -72,7 +72,7 @@ fn join(job: &Job) -> Result<Endpoint> {
         }
     };
     let mut missing = Vec::new();
-    let joined = Endpoint::join(&mut *store, join, &mut patience(job, &mut missing));
+    let joined = Endpoint::join(&mut *store, join, &mut keep_waiting(job, &mut missing));
     Ok(joined.map_err(|error| explain(job, error, &[], missing))?)
 }
 
@@ -97,17 +97,18 @@ impl Links {
         let describe = || format!("{}, at {:?}", plan.module.summary, plan.action);
         let mut missing = Vec::new();
         let outcome = channel
-            .begin(Call { digest, describe: &describe, watch: &mut patience(job, &mut missing) })
+            .begin(Call { digest, describe: &describe, watch: &mut keep_waiting(job, &mut missing) })
             .and_then(|mut session| body(&mut session));
         Ok(outcome.map_err(|error| explain(job, error, group, missing))?)
     }
 
     fn serve(&mut self, job: &Job, plan: &Plan, inputs: &[Array], outputs: &[Array]) -> Result<()> {
-        let seat = plan
+        let membership = plan
             .groups
             .iter()
             .find_map(|group| Some((group, group.iter().position(|&rank| rank == job.rank)?)));
-        let (group, me) = seat.ok_or("this device is not among those that the module was compiled for")?;
+        let (group, me) =
+            membership.ok_or("this device is not among those that the module was compiled for")?;
         // Every device of a module must launch it, whichever groups it then talks in.
         if let Some(all) = plan.launchers.as_ref().filter(|&all| job.checks && all != group) {
             self.call(job, plan, all, |session| session.gather_bytes(Vec::new()).map(drop))?;

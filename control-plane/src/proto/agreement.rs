@@ -4,9 +4,9 @@ use super::members::{self, Members};
 use super::merged::{Claim, MergedOffer, Mode};
 use super::ranges::Ranges;
 
-/// The partition for each seat index, if `offers`, which must come from every rank, agree.
+/// The partition for each group call index, if `offers`, which must come from every rank, agree.
 pub fn partitions(offers: &[MergedOffer], world: u32) -> Option<Vec<Vec<Members>>> {
-    (0..common_seats(offers)?).map(|seat| tiling(&claims_at(offers, seat), world)).collect()
+    (0..common_group_calls(offers)?).map(|group_call| tiling(&claims_at(offers, group_call), world)).collect()
 }
 
 /// Whether the ranks that cannot back down already differ, whatever the others go on to offer.
@@ -17,8 +17,9 @@ pub fn firm_conflict(offers: &[MergedOffer], world: u32) -> bool {
 
 /// Whether `offers` cannot all stay as they are, whatever the other ranks go on to offer.
 pub fn conflict(offers: &[MergedOffer], world: u32) -> bool {
-    common_seats(offers)
-        .is_none_or(|seats| (0..seats).any(|seat| !could_tile(&claims_at(offers, seat), world)))
+    common_group_calls(offers).is_none_or(|group_calls| {
+        (0..group_calls).any(|group_call| !could_tile(&claims_at(offers, group_call), world))
+    })
 }
 
 /// `merged` without the ranks that can back down. A waiting member can, if its group's vote goes to the host.
@@ -34,16 +35,18 @@ fn firm_part(merged: &MergedOffer, offers: &[MergedOffer]) -> Option<MergedOffer
     (!firm.ranks.is_empty()).then_some(firm)
 }
 
-/// The number of seats, if all merged offers have that many and the same module.
-pub fn common_seats(offers: &[MergedOffer]) -> Option<usize> {
+/// The number of group calls, if all merged offers have that many and the same module.
+pub fn common_group_calls(offers: &[MergedOffer]) -> Option<usize> {
     let (first, rest) = offers.split_first()?;
     rest.iter()
-        .all(|merged| merged.terms.module == first.terms.module && merged.seats.len() == first.seats.len())
-        .then_some(first.seats.len())
+        .all(|merged| {
+            merged.terms.module == first.terms.module && merged.group_calls.len() == first.group_calls.len()
+        })
+        .then_some(first.group_calls.len())
 }
 
-fn claims_at(offers: &[MergedOffer], seat: usize) -> Vec<&Claim> {
-    let mut claims: Vec<&Claim> = offers.iter().flat_map(|merged| &merged.seats[seat]).collect();
+fn claims_at(offers: &[MergedOffer], group_call: usize) -> Vec<&Claim> {
+    let mut claims: Vec<&Claim> = offers.iter().flat_map(|merged| &merged.group_calls[group_call]).collect();
     claims.sort_by(|a, b| a.order(b));
     claims
 }

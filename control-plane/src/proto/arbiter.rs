@@ -180,7 +180,7 @@ impl Arbiter {
         let missing = Ranges::below(self.world).minus(&round.offered);
         let away = self.away.intersection(&missing);
         let is_routine = matches!(occasion, Occasion::Offers);
-        if is_routine && away.is_empty() && agreement::common_seats(&round.offers).is_some() {
+        if is_routine && away.is_empty() && agreement::common_group_calls(&round.offers).is_some() {
             return None;
         }
         let votes = round.votes();

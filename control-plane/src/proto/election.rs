@@ -31,7 +31,7 @@ pub enum Candidate {
     Below(WorldRank),
 }
 
-struct Office {
+struct Term {
     until: Instant,
     /// Who is yet to hear the result.
     waiting: Option<Candidate>,
@@ -39,8 +39,8 @@ struct Office {
 
 #[derive(Default)]
 pub struct Elections {
-    offices: BTreeMap<u128, Office>,
-    /// How many offices there were after the last sweep.
+    terms: BTreeMap<u128, Term>,
+    /// How many terms there were after the last sweep.
     swept: usize,
 }
 
@@ -53,20 +53,18 @@ impl Elections {
         links: &mut Links,
         now: Instant,
     ) -> Option<(u64, bool)> {
-        if self.offices.len() > 2 * self.swept {
-            self.offices.retain(|_, office| office.until > now);
-            self.swept = self.offices.len();
+        if self.terms.len() > 2 * self.swept {
+            self.terms.retain(|_, term| term.until > now);
+            self.swept = self.terms.len();
         }
         let topic = candidacy.topic;
-        if self.offices.get(&topic).is_some_and(|office| office.until > now) {
+        if self.terms.get(&topic).is_some_and(|term| term.until > now) {
             return tell(candidate, topic, false, links);
         }
         let upward = links.upward().filter(|link| !link.silent && link.reach.overlaps(&candidacy.among));
         let upward = upward.map(|link| link.rank);
-        self.offices.insert(
-            topic,
-            Office { until: after(now, candidacy.term), waiting: upward.and(Some(candidate)) },
-        );
+        self.terms
+            .insert(topic, Term { until: after(now, candidacy.term), waiting: upward.and(Some(candidate)) });
         match upward {
             Some(upward) => {
                 links.send(upward, Message::Candidacy(candidacy).encode());
@@ -77,7 +75,7 @@ impl Elections {
     }
 
     pub fn handle_result(&mut self, topic: u128, won: bool, links: &mut Links) -> Option<(u64, bool)> {
-        tell(self.offices.get_mut(&topic)?.waiting.take()?, topic, won, links)
+        tell(self.terms.get_mut(&topic)?.waiting.take()?, topic, won, links)
     }
 }
 

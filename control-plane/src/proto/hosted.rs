@@ -26,7 +26,7 @@ impl Ruling {
         let mut claim = self.claim.clone();
         claim.present.add(&self.told);
         let terms = Terms { mode: Mode::Firm, attempt: 0, module: [0; 32], label, site };
-        MergedOffer { terms, ranks: claim.ranks(), seats: vec![vec![claim]] }
+        MergedOffer { terms, ranks: claim.ranks(), group_calls: vec![vec![claim]] }
     }
 }
 

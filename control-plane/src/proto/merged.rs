@@ -1,6 +1,6 @@
 //! Offers in the form in which they merge.
 //!
-//! A merged offer keeps each seat index apart. On a 2-D mesh no two ranks have the same pair of seats, yet their
+//! A merged offer keeps each group call index apart. On a 2-D mesh no two ranks have the same pair of group calls, yet their
 //! merged offer has only one claim for each row and one for each column.
 
 use std::cmp::Ordering;
@@ -13,7 +13,7 @@ use tpu_dist_collectives::WorldRank;
 
 use super::members::Members;
 use super::ranges::Ranges;
-use crate::{Digest, Offer, Seat, Side};
+use crate::{Digest, GroupCall, Offer, Side};
 
 /// A proposal, with offers that nobody waits on told apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ pub struct Call {
     pub number: u64,
 }
 
-/// A seat, and which of its members show it.
+/// A group call, and which of its members show it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
     pub call: Call,
@@ -93,9 +93,9 @@ impl Claim {
         }
     }
 
-    fn seat(&self) -> Seat {
+    fn group_call(&self) -> GroupCall {
         let Call { members, group, number } = &self.call;
-        Seat {
+        GroupCall {
             group: group.clone(),
             members: members.expand(),
             call: *number,
@@ -121,35 +121,35 @@ pub struct Terms {
 pub struct MergedOffer {
     pub terms: Terms,
     pub ranks: Ranges,
-    /// For each seat index, claims in `Claim::order`. Each rank is in exactly one of them.
-    pub seats: Vec<Vec<Claim>>,
+    /// For each group call index, claims in `Claim::order`. Each rank is in exactly one of them.
+    pub group_calls: Vec<Vec<Claim>>,
 }
 
 impl MergedOffer {
     pub fn claims(&self) -> impl Iterator<Item = &Claim> {
-        self.seats.iter().flatten()
+        self.group_calls.iter().flatten()
     }
 
     pub fn has(&self, call: &Call) -> bool {
-        self.seats.iter().any(|claims| claims.binary_search_by(|claim| claim.call.cmp(call)).is_ok())
+        self.group_calls.iter().any(|claims| claims.binary_search_by(|claim| claim.call.cmp(call)).is_ok())
     }
 
     pub fn fits(&self, world: u32) -> bool {
         !self.ranks.is_empty()
             && self.ranks.fits(world)
-            && (!self.terms.mode.is_vote() || self.seats.len() == 1)
+            && (!self.terms.mode.is_vote() || self.group_calls.len() == 1)
             && self.claims().all(|claim| claim.fits(world))
     }
 
     /// Adds this merged offer to the sorted merged offers of its launch.
     pub fn merge_into(self, offers: &mut Vec<Self>) {
         match offers.binary_search_by(|merged| {
-            (&merged.terms, merged.seats.len()).cmp(&(&self.terms, self.seats.len()))
+            (&merged.terms, merged.group_calls.len()).cmp(&(&self.terms, self.group_calls.len()))
         }) {
             Ok(index) => {
                 let merged = &mut offers[index];
                 merged.ranks.add(&self.ranks);
-                for (claims, more) in merged.seats.iter_mut().zip(self.seats) {
+                for (claims, more) in merged.group_calls.iter_mut().zip(self.group_calls) {
                     more.into_iter().for_each(|claim| claim.merge_into(claims));
                 }
             }
@@ -165,7 +165,7 @@ impl MergedOffer {
 
     pub fn remove(&mut self, ranks: &Ranges) {
         self.ranks = self.ranks.minus(ranks);
-        for claims in &mut self.seats {
+        for claims in &mut self.group_calls {
             claims.retain_mut(|claim| {
                 claim.present = claim.present.minus(&claim.call.members.positions_of(ranks));
                 !claim.present.is_empty()
@@ -197,18 +197,18 @@ pub fn evidence(offers: &[MergedOffer]) -> Vec<MergedOffer> {
 pub fn sides(offers: &[MergedOffer]) -> Vec<Side> {
     // Equal claims of different merged offers get one number, and their members are expanded once.
     let mut numbers = BTreeMap::new();
-    let mut seats = Vec::new();
+    let mut group_calls = Vec::new();
     let mut by_rank: Vec<(u32, &Terms, Vec<usize>)> = Vec::new();
     for merged in offers {
         let mut held: BTreeMap<u32, Vec<usize>> =
             merged.ranks.iter().map(|rank| (rank, Vec::new())).collect();
         for claim in merged.claims() {
             let number = *numbers.entry((&claim.call, claim.digest, claim.assumed)).or_insert_with(|| {
-                seats.push(claim.seat());
-                seats.len() - 1
+                group_calls.push(claim.group_call());
+                group_calls.len() - 1
             });
             for position in claim.present.iter() {
-                let rank = seats[number].members[position as usize];
+                let rank = group_calls[number].members[position as usize];
                 held.entry(rank.0).and_modify(|held| held.push(number));
             }
         }
@@ -220,8 +220,8 @@ pub fn sides(offers: &[MergedOffer]) -> Vec<Side> {
     let mut sides: Vec<Side> = Vec::new();
     for (rank, Terms { module, label, site, .. }, held) in by_rank {
         let index = *indices.entry((module, held)).or_insert_with_key(|(_, held)| {
-            let seats = held.iter().map(|&number| seats[number].clone()).collect();
-            let offer = Offer { module: *module, seats, label: label.clone(), site: site.clone() };
+            let group_calls = held.iter().map(|&number| group_calls[number].clone()).collect();
+            let offer = Offer { module: *module, group_calls, label: label.clone(), site: site.clone() };
             sides.push(Side { ranks: Vec::new(), offer });
             sides.len() - 1
         });

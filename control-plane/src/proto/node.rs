@@ -24,7 +24,7 @@ use super::relay::Relay;
 use super::survey::{Survey, Surveys};
 use super::tree::Tree;
 use super::wire::{Batch, Conflict, Departure, Message, WireError};
-use crate::{Failure, Offer, Proposal, Seat, Stance, Verdict};
+use crate::{Failure, GroupCall, Offer, Proposal, Verdict};
 
 /// Something that a [`Node`] has to tell its rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -192,11 +192,11 @@ impl Node {
     }
 
     /// An offer for the next launch, answered by an [`Event::Verdict`].
-    pub fn handle_propose(&mut self, token: u64, offer: &Offer, proposal: impl Into<Proposal>, now: Instant) {
-        let mode = match proposal.into() {
-            Proposal::Plain(Stance::Firm) => Mode::Firm,
-            Proposal::Plain(Stance::Vote { grace }) => Mode::Vote(grace),
-            Proposal::Plain(Stance::Graph) => Mode::Graph,
+    pub fn handle_propose(&mut self, token: u64, offer: &Offer, proposal: Proposal, now: Instant) {
+        let mode = match proposal {
+            Proposal::Firm => Mode::Firm,
+            Proposal::Vote { grace } => Mode::Vote(grace),
+            Proposal::Graph => Mode::Graph,
             Proposal::Promised { grace } => Mode::Promised(grace),
             Proposal::Entry { grace } => Mode::Entry(grace),
         };
@@ -219,8 +219,8 @@ impl Node {
     }
 
     /// Sends a call to the host route, answered by an [`Event::Verdict`].
-    pub fn handle_decline(&mut self, token: u64, seat: &Seat, now: Instant) {
-        let declines = self.own.decline(token, seat).into_iter().collect();
+    pub fn handle_decline(&mut self, token: u64, group_call: &GroupCall, now: Instant) {
+        let declines = self.own.decline(token, group_call).into_iter().collect();
         self.ascend(Batch { declines, ..Batch::default() }, now);
     }
 

@@ -11,7 +11,7 @@ use super::node::Event;
 use super::partitions::{Named, Partitions};
 use super::ranges::Ranges;
 use super::wire::{Conflict, Departure, Outcome};
-use crate::{Failure, Offer, Seat, Verdict};
+use crate::{Failure, GroupCall, Offer, Verdict};
 
 const MAX_TEXT_BYTES: usize = 64 << 10;
 const MAX_CODED_GROUPS: usize = 256;
@@ -102,14 +102,14 @@ impl Own {
     }
 
     /// Answers at once: no launch of this call can be confirmed without this rank's offer.
-    pub fn decline(&mut self, token: u64, seat: &Seat) -> Option<Claim> {
+    pub fn decline(&mut self, token: u64, group_call: &GroupCall) -> Option<Claim> {
         if self.halted {
             self.refuse(token);
             return None;
         }
         let reason = format!("rank {} asked for the host route", self.rank);
         self.events.push_back(Event::Verdict { token, result: Ok(Verdict::Host { reason }) });
-        self.claim(seat)
+        self.claim(group_call)
     }
 
     /// Answers a request with this rank's failure.
@@ -217,32 +217,45 @@ impl Own {
     fn merged(&mut self, offer: &Offer, mode: Mode) -> Result<MergedOffer, Conflict> {
         let (label, site) = (clip(&offer.label, MAX_TEXT_BYTES), clip(&offer.site, MAX_TEXT_BYTES));
         let terms = Terms { mode, attempt: self.attempt, module: offer.module, label, site };
-        let seats: Option<Vec<_>> = offer.seats.iter().map(|seat| Some(vec![self.claim(seat)?])).collect();
-        let flaw = match &seats {
+        let group_calls: Option<Vec<_>> =
+            offer.group_calls.iter().map(|group_call| Some(vec![self.claim(group_call)?])).collect();
+        let flaw = match &group_calls {
             None => Some("with a group that does not hold this rank or lies outside the world"),
-            Some(seats) if mode.is_vote() && seats.len() != 1 => Some("as a vote without exactly one seat"),
+            Some(group_calls) if mode.is_vote() && group_calls.len() != 1 => {
+                Some("as a vote without exactly one group_call")
+            }
             Some(_) => self.pending.is_some().then_some("while an earlier proposal was unanswered"),
         };
-        let mut merged =
-            MergedOffer { terms, ranks: Ranges::one(self.rank.0), seats: seats.unwrap_or_default() };
+        let mut merged = MergedOffer {
+            terms,
+            ranks: Ranges::one(self.rank.0),
+            group_calls: group_calls.unwrap_or_default(),
+        };
         let Some(flaw) = flaw else { return Ok(merged) };
         merged.terms.mode = Mode::Firm;
         merged.terms.label = format!("{} (offered {flaw})", merged.terms.label).into();
         Err(Conflict { launch: self.launches, offers: vec![merged] })
     }
 
-    fn claim(&mut self, seat: &Seat) -> Option<Claim> {
-        let address = seat.members.as_ptr().addr();
+    fn claim(&mut self, group_call: &GroupCall) -> Option<Claim> {
+        let address = group_call.members.as_ptr().addr();
         if !self.coded.contains_key(&address) {
-            let members = Some(Members::new(&seat.members)).filter(|members| members.fits(self.world))?;
-            let position = seat.members.iter().position(|&rank| rank == self.rank)? as u32;
+            let members =
+                Some(Members::new(&group_call.members)).filter(|members| members.fits(self.world))?;
+            let position = group_call.members.iter().position(|&rank| rank == self.rank)? as u32;
             if self.coded.len() == MAX_CODED_GROUPS {
                 self.coded.clear();
             }
-            self.coded.insert(address, Coded { list: seat.members.clone(), members, position });
+            self.coded.insert(address, Coded { list: group_call.members.clone(), members, position });
         }
         let Coded { members, position, .. } = &self.coded[&address];
-        let call = Call { members: members.clone(), group: seat.group.clone(), number: seat.call };
-        Some(Claim { call, digest: seat.digest, assumed: seat.assumed, present: Ranges::one(*position) })
+        let call =
+            Call { members: members.clone(), group: group_call.group.clone(), number: group_call.call };
+        Some(Claim {
+            call,
+            digest: group_call.digest,
+            assumed: group_call.assumed,
+            present: Ranges::one(*position),
+        })
     }
 }

@@ -251,11 +251,16 @@ impl<'a> Driver<'a> {
         for command in commands {
             match command {
                 Command::Posts(offers) => self.node.handle_posts(&offers, now),
-                Command::Propose(offer, stance, ticket) => {
-                    self.node.handle_propose(self.callers.token(Caller::Ticket(ticket)), &offer, stance, now);
+                Command::Propose(offer, proposal, ticket) => {
+                    self.node.handle_propose(
+                        self.callers.token(Caller::Ticket(ticket)),
+                        &offer,
+                        proposal,
+                        now,
+                    );
                 }
-                Command::Decline(seat, ticket) => {
-                    self.node.handle_decline(self.callers.token(Caller::Ticket(ticket)), &seat, now);
+                Command::Decline(group_call, ticket) => {
+                    self.node.handle_decline(self.callers.token(Caller::Ticket(ticket)), &group_call, now);
                 }
                 Command::Waiting(ranks) => self.node.handle_waiting(&ranks, now),
                 Command::Announce(payload) => self.node.handle_announce(payload),

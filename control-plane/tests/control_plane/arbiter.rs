@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use tpu_dist_control_plane::{Proposal, Stance, Verdict};
+use tpu_dist_control_plane::{Proposal, Verdict};
 
 use crate::feed::HOSTS;
 use crate::ledger::{SOON, VOTE, is_host, row};
-use crate::offers::{offer, ranks, seat};
+use crate::offers::{group_call, offer, ranks};
 use crate::sim::Sim;
 
 const A_WHILE: Duration = Duration::from_millis(300);
 
-fn propose(sim: &mut Sim, members: [u32; 2], module: u8, call: u64, proposal: impl Into<Proposal> + Copy) {
+fn propose(sim: &mut Sim, members: [u32; 2], module: u8, call: u64, proposal: Proposal + Copy) {
     for rank in members {
         sim.on(rank, |node, now| node.handle_propose(0, &offer(module, [row(rank, call)]), proposal, now));
     }
@@ -47,7 +47,7 @@ fn a_vote_gives_way_only_to_a_rank_that_waits_for_it() {
 
 #[test]
 fn a_sibling_that_stays_away_costs_one_grace() {
-    let (mut sim, vote) = (Sim::new(&HOSTS, 0), Stance::Vote { grace: Some(A_WHILE) });
+    let (mut sim, vote) = (Sim::new(&HOSTS, 0), Proposal::Vote { grace: Some(A_WHILE) });
     for (call, wait) in [(0, A_WHILE + SOON), (1, SOON), (2, SOON)] {
         propose(&mut sim, [0, 1], 1, call, vote);
         sim.run(wait);
@@ -62,8 +62,9 @@ fn a_sibling_that_stays_away_costs_one_grace() {
 
 #[test]
 fn only_the_side_that_holds_the_other_up_gives_way() {
-    let across =
-        |sim: &mut Sim, rank: u32| sim.propose(rank, offer(2, [seat([rank % 2, rank % 2 + 2], 0)]), VOTE);
+    let across = |sim: &mut Sim, rank: u32| {
+        sim.propose(rank, offer(2, [group_call([rank % 2, rank % 2 + 2], 0)]), VOTE)
+    };
     let promised = |sim: &mut Sim, rank: u32| {
         let proposal = Proposal::Promised { grace: None };
         sim.on(rank, |node, now| node.handle_propose(0, &offer(2, [row(rank, 1)]), proposal, now));

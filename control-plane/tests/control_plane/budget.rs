@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::proto::{Completion, Event, MAX_PEERS};
-use tpu_dist_control_plane::{Gather, Seat, Verdict};
+use tpu_dist_control_plane::{Gather, GroupCall, Verdict};
 
 use crate::ledger::VOTE;
 use crate::offers::{offer, ranks};
@@ -45,10 +45,10 @@ impl Pod {
         Self { sim: Sim::new(&Vec::from_iter((0..world).map(|rank| rank / 8)), 0), world, groups, group_of }
     }
 
-    fn seat(&self, rank: u32, call: u64) -> Seat {
+    fn group_call(&self, rank: u32, call: u64) -> GroupCall {
         let index = self.group_of[rank as usize];
         let (group, members) = (format!("{index:032x}").into(), self.groups[index].clone());
-        Seat { group, members, call, digest: [1; 32], assumed: None }
+        GroupCall { group, members, call, digest: [1; 32], assumed: None }
     }
 
     fn claims_at_the_root(&self) -> usize {
@@ -82,7 +82,7 @@ impl Pod {
     }
 
     fn vote(&mut self, call: u64) {
-        self.step(|pod, rank| pod.sim.propose(rank, offer(1, [pod.seat(rank, call)]), VOTE));
+        self.step(|pod, rank| pod.sim.propose(rank, offer(1, [pod.group_call(rank, call)]), VOTE));
         for rank in 0..self.world {
             let Some(Ok(Verdict::Launch { partitions })) = self.sim.verdict(rank) else {
                 panic!("rank {rank}")
@@ -177,7 +177,7 @@ fn a_call_or_a_stall_of_the_whole_world_takes_as_many_messages_at_every_size() {
             );
         });
         assert_flat("steady call", 1, &|pod| {
-            pod.step(|pod, rank| pod.sim.post(rank, offer(1, [pod.seat(rank, 1)])));
+            pod.step(|pod, rank| pod.sim.post(rank, offer(1, [pod.group_call(rank, 1)])));
             assert!(pod.sim.ranks.iter().all(|rank| rank.node.confirmed() == 1));
         });
         assert_flat("timeout", 3, &|pod| assert_eq!(pod.time_out(|pod, _| (0, pod.groups[0].clone())), 1));
@@ -189,7 +189,7 @@ fn when_every_group_times_out_each_is_diagnosed_once_and_a_leaf_hears_of_few() {
     for (mesh, axis) in MESHES.into_iter().flat_map(|mesh| [0, 1, 2].map(|axis| (mesh, axis))) {
         let mut pod = Pod::new(mesh, axis);
         let own_group =
-            |pod: &Pod, rank: u32| (pod.group_of[rank as usize] as u128, pod.seat(rank, 0).members);
+            |pod: &Pod, rank: u32| (pod.group_of[rank as usize] as u128, pod.group_call(rank, 0).members);
         assert_eq!(pod.time_out(own_group), pod.groups.len());
         let [leaf, busiest] = pod.cost("timeout of every group");
         assert_within(leaf, 20, 8192);

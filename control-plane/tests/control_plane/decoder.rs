@@ -6,7 +6,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use tpu_dist_control_plane::proto::{MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
-use tpu_dist_control_plane::{Gather, Stance};
+use tpu_dist_control_plane::{Gather, Proposal};
 
 use crate::feed::{HOSTS, feed};
 use crate::ledger::{SOON, VOTE, row};
@@ -16,8 +16,8 @@ use crate::sim::{Process, Sim};
 /// The messages of a job in which most things happen.
 static TRAFFIC: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let mut sim = Sim::new(&HOSTS, 0);
-    for (stance, differ) in [(VOTE, 1), (Stance::Graph, 1), (VOTE, 0), (Stance::Firm, 1)] {
-        (0..4).for_each(|rank| sim.propose(rank, offer(differ * rank as u8, [row(rank, 0)]), stance));
+    for (proposal, differ) in [(VOTE, 1), (Proposal::Graph, 1), (VOTE, 0), (Proposal::Firm, 1)] {
+        (0..4).for_each(|rank| sim.propose(rank, offer(differ * rank as u8, [row(rank, 0)]), proposal));
         sim.run(SOON);
     }
     sim.on(3, |node, now| node.handle_survey(0, &ranks(0..4), vec![1], SOON, now));

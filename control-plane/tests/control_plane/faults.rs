@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::proto::{Event, MAX_PAYLOAD_BYTES};
-use tpu_dist_control_plane::{Failure, Stance, Survey};
+use tpu_dist_control_plane::{Failure, Proposal, Survey};
 
 use crate::feed::HOSTS;
 use crate::ledger::{SOON, VOTE, is_host, row};
@@ -55,7 +55,7 @@ fn whichever_rank_is_killed_all_others_learn_it_within_the_bound() {
 #[test]
 fn whichever_rank_leaves_votes_go_to_the_host_and_only_firm_offers_fail() {
     for leaver in 0..4 {
-        for stance in [Stance::Firm, Stance::Graph] {
+        for proposal in [Proposal::Firm, Proposal::Graph] {
             let mut sim = Sim::new(&HOSTS, 0);
             (0..4).for_each(|rank| sim.post(rank, offer(1, [])));
             others(leaver).for_each(|rank| sim.propose(rank, offer(2, [row(rank, 0)]), VOTE));
@@ -65,7 +65,7 @@ fn whichever_rank_leaves_votes_go_to_the_host_and_only_firm_offers_fail() {
             for rank in others(leaver) {
                 assert!(is_host(sim.verdict(rank)));
                 assert_eq!((gone(&sim, rank), sim.failure(rank)), (vec![(leaver, true)], None));
-                sim.propose(rank, offer(3, []), stance);
+                sim.propose(rank, offer(3, []), proposal);
                 sim.run(SOON);
                 let failure = Failure::Gone { rank: WorldRank(leaver), launch: 1, clean: true };
                 assert_eq!(sim.verdict(rank), Some(Err(failure)));

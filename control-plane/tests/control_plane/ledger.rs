@@ -2,24 +2,26 @@
 
 use std::time::Duration;
 
-use tpu_dist_control_plane::{Failure, Offer, Partition, Seat, Side, Stance, Verdict, partition_digest};
+use tpu_dist_control_plane::{
+    Failure, GroupCall, Offer, Partition, Proposal, Side, Verdict, partition_digest,
+};
 
 use crate::feed::HOSTS;
-use crate::offers::{offer, ranks, seat};
+use crate::offers::{group_call, offer, ranks};
 use crate::sim::Sim;
 
 pub const SOON: Duration = Duration::from_millis(10);
-pub const VOTE: Stance = Stance::Vote { grace: None };
+pub const VOTE: Proposal = Proposal::Vote { grace: None };
 const GRACE: Duration = Duration::from_millis(50);
 
-/// The seat of `rank` in its pair, [0, 1] or [2, 3].
-pub fn row(rank: u32, call: u64) -> Seat {
-    seat([rank & 2, rank | 1], call)
+/// The group call of `rank` in its pair, [0, 1] or [2, 3].
+pub fn row(rank: u32, call: u64) -> GroupCall {
+    group_call([rank & 2, rank | 1], call)
 }
 
-/// The seat of `rank` in [2, 0] or [1, 3].
-fn column(rank: u32) -> Seat {
-    seat([[2, 0], [1, 3]][rank as usize % 2], 0)
+/// The group call of `rank` in [2, 0] or [1, 3].
+fn column(rank: u32) -> GroupCall {
+    group_call([[2, 0], [1, 3]][rank as usize % 2], 0)
 }
 
 fn partition(groups: [[u32; 2]; 2]) -> Partition {
@@ -38,14 +40,14 @@ fn mismatch(sim: &Sim) -> (u64, Vec<Vec<u32>>) {
 }
 
 #[test]
-fn a_graph_on_a_mesh_gets_both_partitions_whatever_the_stances_and_labels() {
+fn a_graph_on_a_mesh_gets_both_partitions_whatever_the_proposals_and_labels() {
     let mut sim = Sim::new(&HOSTS, 0);
     let partitions = vec![partition([[0, 1], [2, 3]]), partition([[2, 0], [1, 3]])];
     let assumed = Some(partition_digest(&partitions[1]));
-    sim.post(0, offer(1, [row(0, 0), Seat { assumed, ..column(0) }]));
-    for (rank, stance) in [(1, Stance::Graph), (2, Stance::Firm), (3, Stance::Graph)] {
+    sim.post(0, offer(1, [row(0, 0), GroupCall { assumed, ..column(0) }]));
+    for (rank, proposal) in [(1, Proposal::Graph), (2, Proposal::Firm), (3, Proposal::Graph)] {
         let label = format!("seen from {rank}").into();
-        sim.propose(rank, Offer { label, ..offer(1, [row(rank, 0), column(rank)]) }, stance);
+        sim.propose(rank, Offer { label, ..offer(1, [row(rank, 0), column(rank)]) }, proposal);
     }
     sim.run(SOON);
     for rank in 1..4 {
@@ -60,19 +62,19 @@ fn any_difference_is_a_mismatch_that_names_the_odd_rank() {
         offer(2, [row(3, 0)]),
         offer(1, []),
         offer(1, [row(3, 1)]),
-        offer(1, [seat([3, 2], 0)]),
-        offer(1, [seat([3], 0)]),
+        offer(1, [group_call([3, 2], 0)]),
+        offer(1, [group_call([3], 0)]),
         offer(1, [column(3)]),
-        offer(1, [Seat { group: "other".into(), ..row(3, 0) }]),
-        offer(1, [Seat { digest: [1; 32], ..row(3, 0) }]),
-        offer(1, [Seat { assumed: Some(partition_digest(&partition([[1, 0], [2, 3]]))), ..row(3, 0) }]),
+        offer(1, [GroupCall { group: "other".into(), ..row(3, 0) }]),
+        offer(1, [GroupCall { digest: [1; 32], ..row(3, 0) }]),
+        offer(1, [GroupCall { assumed: Some(partition_digest(&partition([[1, 0], [2, 3]]))), ..row(3, 0) }]),
     ];
     for odd in odd_offers {
         // Once with every rank, and once with rank 1 never offering.
         for (others, wait) in [(vec![0, 1, 2], SOON), (vec![0, 2], Duration::from_secs(1))] {
             let mut sim = Sim::new(&HOSTS, 0);
             others.iter().for_each(|&rank| sim.post(rank, offer(1, [row(rank, 0)])));
-            sim.propose(3, odd.clone(), Stance::Firm);
+            sim.propose(3, odd.clone(), Proposal::Firm);
             sim.run(wait);
             assert_eq!(
                 mismatch(&sim),
@@ -107,7 +109,7 @@ fn a_mismatch_waits_for_a_straggler_but_a_slow_rank_is_no_fault() {
 fn a_lone_graph_splits_and_offers_again_for_the_same_launch() {
     let mut sim = Sim::new(&HOSTS, 0);
     (0..3).for_each(|rank| sim.propose(rank, offer(1, [row(rank, 0)]), VOTE));
-    sim.propose(3, offer(9, []), Stance::Graph);
+    sim.propose(3, offer(9, []), Proposal::Graph);
     sim.run(SOON);
     assert!(matches!(sim.verdict(3), Some(Ok(Verdict::Split { sides })) if sides.len() == 3));
     assert_eq!(sim.verdict(0), None);
@@ -119,10 +121,10 @@ fn a_lone_graph_splits_and_offers_again_for_the_same_launch() {
 #[test]
 fn unequal_groups_take_the_host_route_firm_members_included() {
     let mut sim = Sim::new(&HOSTS, 0);
-    for (rank, stance) in [(0, VOTE), (1, Stance::Firm), (2, VOTE)] {
-        sim.propose(rank, offer(1, [seat(0..3, 0)]), stance);
+    for (rank, proposal) in [(0, VOTE), (1, Proposal::Firm), (2, VOTE)] {
+        sim.propose(rank, offer(1, [group_call(0..3, 0)]), proposal);
     }
-    sim.propose(3, offer(1, [seat([3], 0)]), VOTE);
+    sim.propose(3, offer(1, [group_call([3], 0)]), VOTE);
     sim.run(SOON);
     assert!((0..4).all(|rank| is_host(sim.verdict(rank))));
     assert_eq!((sim.ranks[0].node.backlog(), sim.ranks[0].node.launches()), (0, 0));
@@ -131,7 +133,7 @@ fn unequal_groups_take_the_host_route_firm_members_included() {
 /// Rank 2 has been sent to the host route for call 0 by its grace, and rank 3 has not offered yet.
 fn after_a_grace() -> Sim {
     let mut sim = Sim::new(&HOSTS, 0);
-    sim.propose(2, offer(1, [row(2, 0)]), Stance::Vote { grace: Some(GRACE) });
+    sim.propose(2, offer(1, [row(2, 0)]), Proposal::Vote { grace: Some(GRACE) });
     sim.run(GRACE);
     assert_eq!(sim.verdict(2), None);
     sim.run(SOON);
@@ -142,10 +144,10 @@ fn after_a_grace() -> Sim {
 
 #[test]
 fn a_late_member_follows_its_group_to_the_host() {
-    for stance in [VOTE, Stance::Firm] {
+    for proposal in [VOTE, Proposal::Firm] {
         let mut sim = after_a_grace();
         assert_eq!(sim.ranks[0].node.backlog(), 1);
-        sim.propose(3, offer(1, [row(3, 0)]), stance);
+        sim.propose(3, offer(1, [row(3, 0)]), proposal);
         sim.run(SOON);
         assert!(is_host(sim.verdict(3)));
         assert_eq!(sim.ranks[0].node.backlog(), 0);
@@ -163,7 +165,7 @@ fn posting_a_call_that_went_to_the_host_is_a_mismatch() {
 #[test]
 fn a_graph_splits_if_its_group_already_waits_on_the_host() {
     let mut sim = after_a_grace();
-    sim.propose(3, offer(9, [column(3), row(3, 0)]), Stance::Graph);
+    sim.propose(3, offer(9, [column(3), row(3, 0)]), Proposal::Graph);
     sim.run(SOON);
     assert!(matches!(sim.verdict(3), Some(Ok(Verdict::Split { .. }))));
     sim.propose(3, offer(1, [row(3, 0)]), VOTE);
@@ -174,9 +176,9 @@ fn a_graph_splits_if_its_group_already_waits_on_the_host() {
 #[test]
 fn the_grace_runs_from_the_first_offer_of_the_group() {
     let mut sim = Sim::new(&HOSTS, 0);
-    sim.propose(2, offer(1, [row(2, 0)]), Stance::Firm);
+    sim.propose(2, offer(1, [row(2, 0)]), Proposal::Firm);
     sim.run(GRACE);
-    sim.propose(3, offer(1, [row(3, 0)]), Stance::Vote { grace: Some(GRACE) });
+    sim.propose(3, offer(1, [row(3, 0)]), Proposal::Vote { grace: Some(GRACE) });
     sim.run(SOON);
     assert!(is_host(sim.verdict(2)) && is_host(sim.verdict(3)));
 }
@@ -185,7 +187,7 @@ fn the_grace_runs_from_the_first_offer_of_the_group() {
 fn a_vote_outlasts_its_grace_if_a_member_has_posted_the_call() {
     let mut sim = Sim::new(&HOSTS, 0);
     sim.post(2, offer(1, [row(2, 0)]));
-    sim.propose(3, offer(1, [row(3, 0)]), Stance::Vote { grace: Some(GRACE) });
+    sim.propose(3, offer(1, [row(3, 0)]), Proposal::Vote { grace: Some(GRACE) });
     sim.run(10 * GRACE);
     (0..2).for_each(|rank| sim.post(rank, offer(1, [row(rank, 0)])));
     sim.run(SOON);
@@ -197,7 +199,7 @@ fn a_firm_member_of_a_voting_group_is_no_mismatch_while_a_rank_is_late() {
     let mut sim = Sim::new(&HOSTS, 0);
     sim.post(0, offer(2, []));
     sim.propose(2, offer(1, [row(2, 0)]), VOTE);
-    sim.propose(3, offer(1, [row(3, 0)]), Stance::Firm);
+    sim.propose(3, offer(1, [row(3, 0)]), Proposal::Firm);
     sim.run(Duration::from_secs(5));
     sim.post(1, offer(2, []));
     sim.run(SOON);
@@ -208,7 +210,7 @@ fn a_firm_member_of_a_voting_group_is_no_mismatch_while_a_rank_is_late() {
 fn a_decline_frees_the_group_and_leaves_the_decliners_proposal_standing() {
     let mut sim = Sim::new(&HOSTS, 0);
     sim.propose(2, offer(1, [row(2, 0)]), VOTE);
-    sim.propose(3, offer(2, []), Stance::Firm);
+    sim.propose(3, offer(2, []), Proposal::Firm);
     sim.on(3, |node, now| node.handle_decline(1, &row(3, 0), now));
     sim.run(SOON);
     assert!(is_host(sim.verdict(2)) && is_host(sim.verdict(3)));
@@ -220,7 +222,7 @@ fn a_decline_frees_the_group_and_leaves_the_decliners_proposal_standing() {
 #[test]
 fn a_rank_may_post_thousands_of_launches_ahead() {
     let mut sim = Sim::new(&HOSTS, 0);
-    let offers: Vec<_> = (0..3000).map(|call| offer(call as u8, [seat(0..4, call)])).collect();
+    let offers: Vec<_> = (0..3000).map(|call| offer(call as u8, [group_call(0..4, call)])).collect();
     for rank in [3, 0, 2, 1] {
         assert_eq!(sim.ranks[0].node.confirmed(), 0);
         sim.on(rank, |node, now| node.handle_posts(&offers, now));
@@ -232,12 +234,12 @@ fn a_rank_may_post_thousands_of_launches_ahead() {
 #[test]
 fn misuse_is_a_mismatch_on_every_rank() {
     let misuses: [fn(&mut Sim); 5] = [
-        |sim| sim.propose(3, offer(1, [row(0, 0)]), Stance::Firm),
-        |sim| sim.propose(3, offer(1, [seat([3, u32::MAX], 0)]), Stance::Graph),
-        |sim| sim.propose(3, offer(1, [seat([], 0)]), VOTE),
+        |sim| sim.propose(3, offer(1, [row(0, 0)]), Proposal::Firm),
+        |sim| sim.propose(3, offer(1, [group_call([3, u32::MAX], 0)]), Proposal::Graph),
+        |sim| sim.propose(3, offer(1, [group_call([], 0)]), VOTE),
         |sim| sim.propose(3, offer(1, []), VOTE),
         |sim| {
-            sim.propose(3, offer(1, []), Stance::Firm);
+            sim.propose(3, offer(1, []), Proposal::Firm);
             sim.post(3, offer(1, []));
         },
     ];
@@ -258,8 +260,8 @@ fn the_root_hears_one_small_message_from_each_child_however_many_ranks_agree() {
         for rank in 0..world {
             sim.propose(
                 rank,
-                offer(1, [seat(0..world, 0), seat((rank % 2..world).step_by(2), 0)]),
-                Stance::Graph,
+                offer(1, [group_call(0..world, 0), group_call((rank % 2..world).step_by(2), 0)]),
+                Proposal::Graph,
             );
         }
         sim.run(SOON);

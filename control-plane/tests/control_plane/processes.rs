@@ -11,7 +11,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use parking_lot::Mutex;
 use tpu_dist_collectives::WorldRank;
-use tpu_dist_control_plane::{Config, ControlPlane, Failure, Listener, Peer, Stance, Ticket, Verdict};
+use tpu_dist_control_plane::{Config, ControlPlane, Failure, Listener, Peer, Proposal, Ticket, Verdict};
 
 use crate::job::{WAIT, config, listen, start};
 use crate::offers::{offer, ranks};
@@ -21,7 +21,7 @@ const ROLE: &str = "CONTROL_PLANE_TEST_PEER";
 const LAST_ROUND: u8 = 2;
 
 fn round(plane: &ControlPlane, module: u8) -> Ticket {
-    plane.propose(offer(module, []), Stance::Firm)
+    plane.propose(offer(module, []), Proposal::Firm)
 }
 
 fn launches(ticket: Ticket) -> bool {

@@ -11,12 +11,12 @@ use quinn::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, U
 use quinn::rustls::{self, DigitallySignedStruct, SignatureScheme};
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::{
-    Config, ControlPlane, Error, Failure, Gather, Observer, Peer, Stance, Verdict, inspect,
+    Config, ControlPlane, Error, Failure, Gather, Observer, Peer, Proposal, Verdict, inspect,
 };
 
 use crate::feed::HOSTS;
 use crate::job::{WAIT, bind, config, listen, start, start_with_peers};
-use crate::offers::{offer, ranks, seat};
+use crate::offers::{group_call, offer, ranks};
 
 /// Writes down what it is told.
 #[derive(Default)]
@@ -53,7 +53,7 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
 }
 
 fn barrier(job: &[ControlPlane]) {
-    let tickets: Vec<_> = job.iter().map(|rank| rank.propose(offer(0, []), Stance::Firm)).collect();
+    let tickets: Vec<_> = job.iter().map(|rank| rank.propose(offer(0, []), Proposal::Firm)).collect();
     for ticket in tickets {
         assert_eq!(ticket.wait(WAIT), Some(Ok(Verdict::Launch { partitions: vec![] })));
     }
@@ -63,7 +63,7 @@ fn barrier(job: &[ControlPlane]) {
 fn posts_and_proposals_share_one_numbering() {
     for hosts in [&[0][..], &HOSTS] {
         let job = start(hosts, Arc::new(()));
-        let world = seat(0..hosts.len() as u32, 0);
+        let world = group_call(0..hosts.len() as u32, 0);
         for rank in &job {
             (0..2000)
                 .for_each(|launch| assert_eq!(rank.post(offer(launch as u8, [world.clone()])), Ok(launch)));
@@ -86,7 +86,7 @@ fn a_mismatch_reaches_every_rank_once_and_sticks() {
         let failure = rank.wait_confirmed(1, WAIT).unwrap_err();
         assert!(matches!(&failure, Failure::Mismatch { launch: 0, sides } if sides[1].ranks == ranks([3])));
         assert_eq!(rank.post(offer(0, [])), Err(failure.clone()));
-        assert_eq!(rank.decline(seat(0..4, 0)).wait(WAIT), Some(Err(failure)));
+        assert_eq!(rank.decline(group_call(0..4, 0)).wait(WAIT), Some(Err(failure)));
     }
     assert_eq!(*log.lines.lock(), ["failed"; 4]);
 }
@@ -139,13 +139,13 @@ fn a_root_that_leaves_first_confirms_what_was_posted_and_is_no_fault() {
     let failure = Failure::Gone { rank: WorldRank(0), launch: 1, clean: true };
     assert_eq!(job[3].post(offer(1, [])), Err(failure.clone()));
     eventually(|| log.lines.lock()[3..] == ["failed"]);
-    assert_eq!(job[0].propose(offer(1, []), Stance::Firm).wait(Duration::ZERO), Some(Err(failure)));
+    assert_eq!(job[0].propose(offer(1, []), Proposal::Firm).wait(Duration::ZERO), Some(Err(failure)));
 }
 
 #[test]
 fn closing_ends_a_wait() {
     let job = start(&[0, 0], Arc::new(()));
-    let ticket = job[1].propose(offer(1, []), Stance::Graph);
+    let ticket = job[1].propose(offer(1, []), Proposal::Graph);
     assert_eq!(ticket.wait(Duration::from_millis(20)), None);
     job[1].close(Duration::ZERO);
     assert!(matches!(ticket.wait(WAIT), Some(Err(Failure::Gone { .. }))));

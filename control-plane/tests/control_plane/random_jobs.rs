@@ -1,13 +1,13 @@
-//! Random jobs on a network with random delays: mixed stances and caches, drifting siblings, and one fault.
+//! Random jobs on a network with random delays: mixed proposals and caches, drifting siblings, and one fault.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tpu_dist_control_plane::{Failure, Offer, Seat, Stance, Verdict};
+use tpu_dist_control_plane::{Failure, GroupCall, Offer, Proposal, Verdict};
 
-use crate::offers::{offer, ranks, seat};
+use crate::offers::{group_call, offer, ranks};
 use crate::sim::{HEARTBEAT_TIMEOUT, Process, Random, Sim};
 
 const DIVERTED: u8 = 255;
@@ -23,18 +23,18 @@ enum Fault {
 #[derive(Clone)]
 enum Action {
     Post(Offer),
-    Propose(Offer, Stance),
-    Decline(Seat),
+    Propose(Offer, Proposal),
+    Decline(GroupCall),
     /// With the collective to run if the graph is split.
     Graph(Offer, Offer),
 }
 
 /// Each rank's program. It starts and ends with a barrier, and is free of mismatches.
 fn programs(world: u32, steps: u64, random: &mut Random) -> Vec<VecDeque<Action>> {
-    let barrier = |call| Action::Propose(offer(0, [seat(0..world, call)]), Stance::Firm);
+    let barrier = |call| Action::Propose(offer(0, [group_call(0..world, call)]), Proposal::Firm);
     let mut programs = vec![VecDeque::from([barrier(0)]); world as usize];
     for step in 1..=steps {
-        let collective = offer(step as u8, [seat(0..world, 10 * step)]);
+        let collective = offer(step as u8, [group_call(0..world, 10 * step)]);
         let (kind, uniform, strided) = (random.below(3), random.below(2) == 0, random.below(2) == 0);
         let group_of = |rank| if strided { rank % 2 } else { rank / (world / 2) };
         let variants = [(); 2].map(|()| if uniform { 0 } else { random.below(3) });
@@ -44,23 +44,24 @@ fn programs(world: u32, steps: u64, random: &mut Random) -> Vec<VecDeque<Action>
             let odd = !uniform && random.below(4) == 0;
             match kind {
                 0 if random.below(2) == 0 => program.push_back(Action::Post(collective.clone())),
-                0 => program.push_back(Action::Propose(collective.clone(), Stance::Firm)),
+                0 => program.push_back(Action::Propose(collective.clone(), Proposal::Firm)),
                 // A warm cache may hold the graph already split, and a recompile gives another graph.
                 1 if odd && random.below(2) == 0 => program.push_back(Action::Post(collective.clone())),
                 1 => {
-                    let graph = offer(100 + 2 * step as u8 + u8::from(odd), [seat(members, 10 * step + 9)]);
+                    let graph =
+                        offer(100 + 2 * step as u8 + u8::from(odd), [group_call(members, 10 * step + 9)]);
                     program.push_back(Action::Graph(graph, collective.clone()));
                 }
                 // A sibling may make another call, or one call more.
                 _ => program.extend((0..=variant / 2).map(|extra| {
-                    let place = seat(members.clone(), 10 * step + 1 + extra);
+                    let place = group_call(members.clone(), 10 * step + 1 + extra);
                     let call = offer(50 + variant as u8, [place.clone()]);
                     let grace = Some(Duration::from_millis(random.below(30)));
                     match random.below(3) {
                         0 if odd => Action::Decline(place),
-                        1 if rank != members[0] => Action::Propose(call, Stance::Firm),
-                        2 => Action::Propose(call, Stance::Vote { grace: None }),
-                        _ => Action::Propose(call, Stance::Vote { grace }),
+                        1 if rank != members[0] => Action::Propose(call, Proposal::Firm),
+                        2 => Action::Propose(call, Proposal::Vote { grace: None }),
+                        _ => Action::Propose(call, Proposal::Vote { grace }),
                     }
                 })),
             }
@@ -100,12 +101,12 @@ impl Job {
             }
             Some(action) => {
                 match action.clone() {
-                    Action::Propose(offer, stance) => self.sim.propose(rank, offer, stance),
-                    Action::Decline(seat) => {
-                        self.sim.on(rank, |node, now| node.handle_decline(0, &seat, now))
+                    Action::Propose(offer, proposal) => self.sim.propose(rank, offer, proposal),
+                    Action::Decline(group_call) => {
+                        self.sim.on(rank, |node, now| node.handle_decline(0, &group_call, now))
                     }
                     Action::Graph(offer, _) | Action::Post(offer) => {
-                        self.sim.propose(rank, offer, Stance::Graph)
+                        self.sim.propose(rank, offer, Proposal::Graph)
                     }
                 }
                 self.waiting[me] = Some(action);
@@ -114,23 +115,27 @@ impl Job {
     }
 
     fn record(&mut self, me: usize, action: Action, verdict: Verdict) {
-        let (seat, module) = match &action {
-            Action::Decline(seat) => (seat, 0),
+        let (group_call, module) = match &action {
+            Action::Decline(group_call) => (group_call, 0),
             Action::Post(offer) | Action::Propose(offer, _) | Action::Graph(offer, _) => {
-                (&offer.seats[0], offer.module[0])
+                (&offer.group_calls[0], offer.module[0])
             }
         };
         // A graph has one verdict for the whole world, and a collective one for its group.
         let is_graph = matches!(action, Action::Graph(..));
-        let members = seat.members.iter().map(|rank| rank.0).filter(|_| !is_graph).collect();
+        let members = group_call.members.iter().map(|rank| rank.0).filter(|_| !is_graph).collect();
         let device = matches!(verdict, Verdict::Launch { .. });
-        assert_eq!(*self.routes.entry((members, seat.call)).or_insert(device), device, "opposite verdicts");
+        assert_eq!(
+            *self.routes.entry((members, group_call.call)).or_insert(device),
+            device,
+            "opposite verdicts"
+        );
         match (verdict, &action) {
             (Verdict::Launch { partitions }, _) => {
                 let mut covered = partitions[0].concat();
                 covered.sort();
                 assert_eq!(covered, ranks(0..self.sim.tree.world()));
-                assert!(partitions[0].contains(&seat.members));
+                assert!(partitions[0].contains(&group_call.members));
                 self.launched[me].push(module);
             }
             (Verdict::Split { .. }, Action::Graph(_, collective)) => {
@@ -147,7 +152,7 @@ fn run(hosts: &[u32], seed: u64, steps: u64, fault: Fault, delay_us: u64) {
     let mut programs = programs(world, steps, &mut sim.random);
     let (victim, fault_turn) = (sim.random.below(world.into()) as u32, sim.random.below(12 * steps));
     if fault == Fault::Divert {
-        *programs[victim as usize].back_mut().unwrap() = Action::Propose(offer(DIVERTED, []), Stance::Firm);
+        *programs[victim as usize].back_mut().unwrap() = Action::Propose(offer(DIVERTED, []), Proposal::Firm);
     }
     let (waiting, launched) = (vec![None; hosts.len()], vec![vec![]; hosts.len()]);
     let mut job = Job { sim, programs, waiting, launched, routes: HashMap::new() };
@@ -189,7 +194,7 @@ fn run(hosts: &[u32], seed: u64, steps: u64, fault: Fault, delay_us: u64) {
             // vote away while the siblings move on, the firm offers that remain do differ.
             (Fault::Kill, Some(Failure::Mismatch { sides, .. })) => {
                 let offered = |rank| sides.iter().any(|side| side.ranks.contains(rank));
-                let mut groups = sides.iter().map(|side| &side.offer.seats[0].members);
+                let mut groups = sides.iter().map(|side| &side.offer.group_calls[0].members);
                 assert!(groups.any(|members| members.len() < hosts.len() && !members.iter().all(offered)));
             }
             (Fault::Divert, Some(Failure::Mismatch { sides, .. })) => {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::proto::{Completion, Event, Node, Transmit, Tree};
-use tpu_dist_control_plane::{Failure, Offer, Stance, Verdict};
+use tpu_dist_control_plane::{Failure, Offer, Proposal, Verdict};
 
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -124,8 +124,8 @@ impl Sim {
         self.on(rank, |node, now| node.handle_posts(&[offer], now));
     }
 
-    pub fn propose(&mut self, rank: u32, offer: Offer, stance: Stance) {
-        self.on(rank, |node, now| node.handle_propose(0, &offer, stance, now));
+    pub fn propose(&mut self, rank: u32, offer: Offer, proposal: Proposal) {
+        self.on(rank, |node, now| node.handle_propose(0, &offer, proposal, now));
     }
 
     pub fn set(&mut self, rank: u32, process: Process) {

@@ -2,7 +2,7 @@
 
 use tpu_dist_collectives::{DType, ReduceOp};
 
-use super::lanes::{Lane, Whole};
+use super::elements::{Element, Whole};
 use super::{Kernel, Reduction, Stage, Term, dispatch};
 use crate::Region;
 
@@ -91,7 +91,7 @@ impl Kernel for Conversion<'_> {
     }
 
     #[inline(always)]
-    fn floats<T: Lane>(&self) {
+    fn floats<T: Element>(&self) {
         self.convert(T::widen, T::narrow)
     }
 }

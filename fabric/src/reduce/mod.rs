@@ -1,10 +1,10 @@
 //! Element-wise reductions of several inputs, in the inputs' order, on the widest vector unit there is.
 
 mod carried;
-mod lanes;
+mod elements;
 
 pub(crate) use carried::Carried;
-use lanes::{Bf16, F16, Float, Fp8, Lane, Whole};
+use elements::{Bf16, Element, F16, Float, Fp8, Whole};
 use tpu_dist_collectives::{DType, ReduceOp, average_scale};
 
 use crate::{Error, Region};
@@ -72,7 +72,7 @@ impl Reduction {
 /// A loop over elements, for each kind of type.
 trait Kernel {
     fn integers<T: Whole>(&self);
-    fn floats<T: Lane>(&self);
+    fn floats<T: Element>(&self);
 
     #[inline(always)]
     fn run(&self, dtype: DType) {
@@ -197,7 +197,7 @@ impl Kernel for Job<'_> {
     }
 
     #[inline(always)]
-    fn floats<T: Lane>(&self) {
+    fn floats<T: Element>(&self) {
         let widen = |x: T, _| x.widen();
         match self.op {
             ReduceOp::Avg => {

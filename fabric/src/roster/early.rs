@@ -6,7 +6,7 @@ use nix::poll::{PollFd, PollFlags};
 use serde::de::DeserializeOwned;
 use tpu_dist_collectives::WorldRank;
 
-use super::Card;
+use super::PeerInfo;
 use super::election::{Role, elect, has_closed};
 use super::keys::{Attempt, Entry, Key, Keys, News};
 use super::wait::Wait;
@@ -16,7 +16,7 @@ use crate::{Error, TICK};
 pub(super) fn await_attempt(
     keys: &mut Keys,
     rank: WorldRank,
-    own: &Card,
+    own: &PeerInfo,
     wait: &mut Wait,
 ) -> Result<Attempt, Error> {
     loop {
@@ -25,10 +25,10 @@ pub(super) fn await_attempt(
         let attempt: Attempt = await_on_host(keys, Key::Epoch, own, wait)?;
         if rank.0 >= attempt.size {
             wait.doubt = Some(format!("the last rank 0 in the store expects {} ranks", attempt.size));
-        } else if let Some(Entry { card, .. }) = keys.get(Key::Card(&attempt, rank.0))? {
-            let has_died = card.process.machine == own.process.machine && !card.process.is_alive();
-            if card.process != own.process && !has_died {
-                let (pid, address) = (card.process.pid, card.tcp.ip());
+        } else if let Some(Entry { info, .. }) = keys.get(Key::PeerInfo(&attempt, rank.0))? {
+            let has_died = info.process.machine == own.process.machine && !info.process.is_alive();
+            if info.process != own.process && !has_died {
+                let (pid, address) = (info.process.pid, info.tcp.ip());
                 wait.doubt =
                     Some(format!("another process (pid {pid} at {address}) has joined as rank {rank}"));
                 follow_news(keys, &attempt, rank, own, wait)?;
@@ -46,7 +46,7 @@ fn follow_news(
     keys: &mut Keys,
     attempt: &Attempt,
     rank: WorldRank,
-    own: &Card,
+    own: &PeerInfo,
     wait: &mut Wait,
 ) -> Result<(), Error> {
     let mut number = 0;
@@ -65,7 +65,7 @@ fn follow_news(
 fn await_on_host<T: DeserializeOwned>(
     keys: &mut Keys,
     key: Key,
-    own: &Card,
+    own: &PeerInfo,
     wait: &mut Wait,
 ) -> Result<T, Error> {
     let topic = format!("{} of {} ranks", keys.spell(key), own.size);

@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{AddressFamily, Backlog, UnixAddr, bind, connect, getsockopt, listen, sockopt};
 
 use super::wait::Wait;
-use super::{Card, stream};
+use super::{PeerInfo, stream};
 use crate::Error;
 
 pub(super) enum Role {
@@ -20,13 +20,13 @@ pub(super) enum Role {
 }
 
 /// The abstract name that the leader holds.
-pub(super) fn name(topic: &str, own: &Card) -> String {
+pub(super) fn name(topic: &str, own: &PeerInfo) -> String {
     let hash = blake3::hash(format!("{topic} {} {}", own.slice, own.process.machine).as_bytes());
     format!("tpu-dist-leader-{}", &hash.to_hex()[..32])
 }
 
 /// Among the ranks of `own`'s host that give the same `topic`.
-pub(super) fn elect(topic: &str, own: &Card, wait: &mut Wait) -> Result<Role, Error> {
+pub(super) fn elect(topic: &str, own: &PeerInfo, wait: &mut Wait) -> Result<Role, Error> {
     // A failed bind or connect leaves a Unix socket as it was, so one serves every try.
     let (Ok(socket), Ok(address)) =
         (stream::open(AddressFamily::Unix), UnixAddr::new_abstract(name(topic, own).as_bytes()))

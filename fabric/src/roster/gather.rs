@@ -1,4 +1,4 @@
-//! Rank 0's part: it begins an attempt, collects the cards, says who has come, and publishes the roster.
+//! Rank 0's part: it begins an attempt, collects the peer infos, says who has come, and publishes the roster.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -8,10 +8,10 @@ use tpu_dist_collectives::WorldRank;
 use super::keys::{Attempt, Entry, Key, Keys, Leaders, News, Roster, Summary};
 use super::relay::FAN_OUT;
 use super::wait::Wait;
-use super::{Card, cannot_reach};
+use super::{PeerInfo, cannot_reach};
 use crate::{Error, TICK, random};
 
-/// How many cards are awaited and read in one request, and looked for in one step of a roll call.
+/// How many peer infos are awaited and read in one request, and looked for in one step of a roll call.
 const BATCH: usize = 256;
 /// The longest pause between two roll calls, and so about the age of the list of missing ranks.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
@@ -25,9 +25,9 @@ struct Gathering<'a, 'b> {
     next_news: u32,
 }
 
-pub(super) fn gather(keys: &mut Keys, own: &Card, wait: &mut Wait) -> Result<(Attempt, Roster), Error> {
+pub(super) fn gather(keys: &mut Keys, own: &PeerInfo, wait: &mut Wait) -> Result<(Attempt, Roster), Error> {
     let attempt = begin(keys, own.size)?;
-    let mut entries = vec![Some(Entry { card: own.clone(), relay_port: None })];
+    let mut entries = vec![Some(Entry { info: own.clone(), relay_port: None })];
     entries.resize_with(own.size as usize, || None);
     let mut gathering = Gathering { keys, attempt, entries, unannounced: vec![0], next_news: 0 };
     match gathering.collect(wait) {
@@ -64,10 +64,10 @@ impl Gathering<'_, '_> {
         let (mut roll_call_due, mut next_called) = (TICK / 2, WorldRank(0));
         while !wait.missing.is_empty() {
             let batch = &wait.missing[..wait.missing.len().min(BATCH)];
-            let cards: Vec<Key> = batch.iter().map(|rank| Key::Card(&attempt, rank.0)).collect();
-            if let Some(entries) = self.keys.await_step(&cards, wait)? {
+            let infos: Vec<Key> = batch.iter().map(|rank| Key::PeerInfo(&attempt, rank.0)).collect();
+            if let Some(entries) = self.keys.await_step(&infos, wait)? {
                 wait.missing
-                    .drain(..cards.len())
+                    .drain(..infos.len())
                     .zip(entries)
                     .for_each(|(rank, entry)| self.add(rank, entry));
                 continue;
@@ -97,7 +97,7 @@ impl Gathering<'_, '_> {
         }
         let rest = &missing[missing.partition_point(|&rank| rank < first)..];
         for &rank in rest.iter().take(BATCH) {
-            if let Some(entry) = self.keys.get(Key::Card(&self.attempt, rank.0))? {
+            if let Some(entry) = self.keys.get(Key::PeerInfo(&self.attempt, rank.0))? {
                 self.add(rank, entry);
             }
         }
@@ -127,16 +127,16 @@ impl Gathering<'_, '_> {
     }
 
     fn publish(mut self) -> Result<Roster, Error> {
-        let (mut leaders, mut cards) = (Leaders::new(), Vec::new());
-        for (rank, Entry { card, relay_port }) in (0..).zip(self.entries.drain(..).flatten()) {
-            leaders.extend(relay_port.map(|port| (rank, SocketAddr::new(card.tcp.ip(), port))));
-            cards.push(card);
+        let (mut leaders, mut infos) = (Leaders::new(), Vec::new());
+        for (rank, Entry { info, relay_port }) in (0..).zip(self.entries.drain(..).flatten()) {
+            leaders.extend(relay_port.map(|port| (rank, SocketAddr::new(info.tcp.ip(), port))));
+            infos.push(info);
         }
         // Such a job is about to be refused, and every rank needs the roster to say why.
-        if cards.iter().any(|card| cannot_reach(card, &cards[0])) {
+        if infos.iter().any(|info| cannot_reach(info, &infos[0])) {
             leaders.clear();
         }
-        let roster = Roster::new(&leaders, &cards)?;
+        let roster = Roster::new(&leaders, &infos)?;
         self.keys.write_roster(&self.attempt, &roster)?;
         self.announce(&News::Ready(Summary {
             bytes: roster.0.len(),

@@ -16,7 +16,7 @@ use super::election::{Role, elect, has_closed, is_same_user};
 use super::keys::{Attempt, Entry, Key, Keys, MAX_ROSTER_BYTES, News, Roster};
 use super::stream::{self, Broadcast};
 use super::wait::Wait;
-use super::{Card, relay};
+use super::{PeerInfo, relay};
 use crate::Error;
 
 /// From a leader to its leaves, behind its length as a `u32`.
@@ -41,24 +41,24 @@ enum Heard {
 /// A rank other than 0, in one attempt.
 pub(super) struct Member<'a> {
     pub rank: WorldRank,
-    pub card: &'a Card,
+    pub info: &'a PeerInfo,
     pub attempt: &'a Attempt,
 }
 
 impl Member<'_> {
-    /// Leaves this rank's card, and waits for the roster. `None` means that a new attempt has begun.
+    /// Leaves this rank's peer info, and waits for the roster. `None` means that a new attempt has begun.
     pub fn take_part(&self, keys: &mut Keys, wait: &mut Wait) -> Result<Option<Roster>, Error> {
-        // Before the card is written, so that a leader has all its leaves by the time there is a roster.
+        // Before the peer info is written, so that a leader has all its leaves by the time there is a roster.
         let mut role = self.elect(wait)?;
         let may_have_parent =
             matches!(role, Role::Leader(_)) && self.attempt.size as usize > relay::FAN_OUT + 1;
         let listen = || {
-            let listener = TcpListener::bind((self.card.tcp.ip(), 0)).ok()?;
+            let listener = TcpListener::bind((self.info.tcp.ip(), 0)).ok()?;
             listener.set_nonblocking(true).ok()?;
             Some((listener.local_addr().ok()?.port(), listener))
         };
         let (relay_port, relay) = may_have_parent.then(listen).flatten().unzip();
-        keys.set(Key::Card(self.attempt, self.rank.0), &Entry { card: self.card.clone(), relay_port })?;
+        keys.set(Key::PeerInfo(self.attempt, self.rank.0), &Entry { info: self.info.clone(), relay_port })?;
         loop {
             let leader = match role {
                 Role::Leader(listener) => return self.lead(keys, Leaves::new(listener, wait), relay, wait),
@@ -75,7 +75,7 @@ impl Member<'_> {
     }
 
     fn elect(&self, wait: &mut Wait) -> Result<Role, Error> {
-        elect(&self.attempt.name("leader"), self.card, wait)
+        elect(&self.attempt.name("leader"), self.info, wait)
     }
 
     fn follow(&self, leader: &OwnedFd, wait: &mut Wait) -> Result<Heard, Error> {
@@ -101,7 +101,7 @@ impl Member<'_> {
     fn note_arrivals(&self, number: u32, ranks: &[Range<u32>], wait: &mut Wait) {
         // A new leader starts again from the first news, which must not bring back ranks that have come.
         let is_first = number == 0 && wait.missing.is_empty();
-        wait.note_arrivals(ranks, self.rank, self.card.size.min(self.attempt.size), is_first);
+        wait.note_arrivals(ranks, self.rank, self.info.size.min(self.attempt.size), is_first);
     }
 
     fn lead(

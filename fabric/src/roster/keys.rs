@@ -3,7 +3,7 @@
 //! | Key under the prefix | Writer | Value |
 //! |---|---|---|
 //! | `epoch` | Rank 0 | The newest [`Attempt`] |
-//! | `ID/card/RANK` | That rank | Its [`Entry`] |
+//! | `ID/info/RANK` | That rank | Its [`Entry`] |
 //! | `ID/news/N` | Rank 0 | [`News`], numbered from 0 |
 //! | `ID/roster/N` | Rank 0 | A part of the [`Roster`] |
 //! | `ID/replaced` | The next attempt's rank 0 | Nothing |
@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::wait::Wait;
-use super::{Card, Store};
+use super::{PeerInfo, Store};
 use crate::Error;
 
 /// Changes whenever ranks of two builds could not work together.
@@ -46,7 +46,7 @@ impl Attempt {
 /// What a rank writes.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Entry {
-    pub card: Card,
+    pub info: PeerInfo,
     /// The port at which a leader takes the roster from its parent.
     pub relay_port: Option<u16>,
 }
@@ -71,7 +71,7 @@ pub(super) struct Summary {
     pub first_relayed: u32,
 }
 
-/// The leaders' ranks and addresses in rank order, and then every rank's card, compressed.
+/// The leaders' ranks and addresses in rank order, and then every rank's peer info, compressed.
 pub(super) struct Roster(pub Vec<u8>);
 
 pub(super) type Leaders = Vec<(u32, SocketAddr)>;
@@ -81,13 +81,13 @@ fn unreadable(what: &str) -> Error {
 }
 
 impl Roster {
-    pub fn new(leaders: &Leaders, cards: &[Card]) -> Result<Self, Error> {
+    pub fn new(leaders: &Leaders, infos: &[PeerInfo]) -> Result<Self, Error> {
         let failed = || Error::system("cannot encode the roster");
-        let cards = postcard::to_stdvec(cards).map_err(failed())?;
+        let infos = postcard::to_stdvec(infos).map_err(failed())?;
         let mut bytes = postcard::to_stdvec(leaders).map_err(failed())?;
-        bytes.extend(lz4_flex::block::compress_prepend_size(&cards));
-        if cards.len().max(bytes.len()) > MAX_ROSTER_BYTES {
-            return Err(Error::Usage(format!("the ranks' cards are over {MAX_ROSTER_BYTES} bytes in all")));
+        bytes.extend(lz4_flex::block::compress_prepend_size(&infos));
+        if infos.len().max(bytes.len()) > MAX_ROSTER_BYTES {
+            return Err(Error::Usage(format!("the ranks' infos are over {MAX_ROSTER_BYTES} bytes in all")));
         }
         Ok(Self(bytes))
     }
@@ -96,7 +96,7 @@ impl Roster {
         postcard::from_bytes(&self.0).map_err(|_| unreadable("the roster"))
     }
 
-    pub fn cards(&self) -> Result<Vec<Card>, Error> {
+    pub fn infos(&self) -> Result<Vec<PeerInfo>, Error> {
         let unpack = || {
             let (_, packed) = postcard::take_from_bytes::<Leaders>(&self.0).ok()?;
             let (size, block) = lz4_flex::block::uncompressed_size(packed).ok()?;
@@ -114,7 +114,7 @@ impl Roster {
 #[derive(Clone, Copy)]
 pub(super) enum Key<'a> {
     Epoch,
-    Card(&'a Attempt, u32),
+    PeerInfo(&'a Attempt, u32),
     News(&'a Attempt, u32),
     Roster(&'a Attempt, usize),
     Replaced(&'a Attempt),
@@ -137,7 +137,7 @@ impl Keys<'_> {
     pub fn spell(&self, key: Key) -> String {
         let (attempt, rest) = match key {
             Key::Epoch => return format!("{}/epoch", self.prefix),
-            Key::Card(attempt, rank) => (attempt, format!("card/{rank}")),
+            Key::PeerInfo(attempt, rank) => (attempt, format!("info/{rank}")),
             Key::News(attempt, number) => (attempt, format!("news/{number}")),
             Key::Roster(attempt, part) => (attempt, format!("roster/{part}")),
             Key::Replaced(attempt) => (attempt, "replaced".to_owned()),
@@ -154,7 +154,7 @@ impl Keys<'_> {
     }
 
     pub fn set(&mut self, key: Key, value: &impl Serialize) -> Result<(), Error> {
-        let bytes = postcard::to_stdvec(&(PROTOCOL, value)).map_err(Error::system("cannot encode a card"))?;
+        let bytes = postcard::to_stdvec(&(PROTOCOL, value)).map_err(Error::system("cannot encode a info"))?;
         self.write(key, &bytes)
     }
 

@@ -18,14 +18,14 @@ fn patient(stall: &Stall) -> bool {
     stall.waited < DEADLINE
 }
 
-/// A card as large and as varied as a real rank's, on hosts of `per_host` ranks.
-fn card(rank: u32, size: u32, per_host: u32) -> Card {
+/// A peer info as large and as varied as a real rank's, on hosts of `per_host` ranks.
+fn info(rank: u32, size: u32, per_host: u32) -> PeerInfo {
     let host = blake3::hash(&(rank / per_host).to_le_bytes()).to_hex();
     let random: [u8; 20] = crate::random().unwrap();
     let mut process = Process::current().unwrap();
     process.machine = format!("{}/4026531840/4026531836/1000", &host[..36]);
     process.pid = 40_000 + rank;
-    Card {
+    PeerInfo {
         name: u128::from_le_bytes(random[..16].try_into().unwrap()),
         process,
         slice: 0,
@@ -40,12 +40,12 @@ fn card(rank: u32, size: u32, per_host: u32) -> Card {
 fn join(
     store: &mut dyn Store,
     rank: u32,
-    card: &Card,
+    info: &PeerInfo,
     peer_timeout: Duration,
     watch: Watch,
 ) -> Result<Roster, Error> {
     let (mut keys, mut wait) = (Keys { store, prefix: "tpu_dist" }, Wait::new(watch, peer_timeout));
-    exchange(&mut keys, WorldRank(rank), card, &mut wait).map(|(_, roster)| roster)
+    exchange(&mut keys, WorldRank(rank), info, &mut wait).map(|(_, roster)| roster)
 }
 
 /// Runs `body` for each of `ranks` at once.

@@ -12,17 +12,17 @@ pub async fn connect(
     endpoint: &Endpoint,
     is_host: Option<bool>,
 ) -> Result<Connection, Obstacle> {
-    if site.office.is_some() {
+    if site.leader.is_some() {
         return Err(Obstacle::Fatal("this host's coordinator has ended".to_owned()));
     }
     let addrs = site.promptly(endpoint.resolve()).await;
     let local = addrs.iter().flatten().copied().find(|&addr| is_local(addr)).map(|addr| addr.ip());
     let named_here = || nix::unistd::gethostname().is_ok_and(|name| *name == *endpoint.host);
-    // Once the door is open on another port, this host has settled for being a member.
+    // Once the listener is open on another port, this host has settled for being a member.
     if site.port.is_none() && is_host.unwrap_or_else(|| local.is_some() || named_here()) {
         // As under torchrun, the first of several hosts may call itself localhost and still be reached.
         let only = local.filter(|_| site.meeting.size.max == 1);
-        match site.open_door(only, endpoint.port) {
+        match site.open_listener(only, endpoint.port) {
             Ok(_) => {
                 // If this host cannot tell its address, the coordinator learns it from the others.
                 let source = local.unwrap_or(Ipv4Addr::LOCALHOST.into());
@@ -36,8 +36,8 @@ pub async fn connect(
                         }
                     })?;
                 contact.addr = only.unwrap_or(contact.addr);
-                let serving = site.take_office(None, None)?;
-                site.office = Some(tokio::spawn(serving));
+                let serving = site.become_coordinator(None, None)?;
+                site.leader = Some(tokio::spawn(serving));
                 return site.join_own(contact).await;
             }
             // Another tpurun on this machine was first.

@@ -13,8 +13,8 @@ use etcd_client::{Client, Compare, CompareOp, Error, PutOptions, Txn, TxnOp};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::desk::Tenure;
 use super::endpoint::source_for;
+use super::event_loop::Lease;
 use super::link::{Connection, Obstacle, Site, plainly};
 use crate::rendezvous::Ledger;
 
@@ -110,10 +110,10 @@ pub async fn connect(site: &mut Site, access: &EtcdAccess) -> Result<Connection,
     let ttl = Duration::from_secs(lease.ttl().unsigned_abs());
     let ((prolong, until), (save, to_save)) = (watch::channel(asked + ttl), watch::channel(None));
     let (confirm, saved) = mpsc::unbounded_channel();
-    let serving = site.take_office(inherited, Some(Tenure { until, save, saved }))?;
+    let serving = site.become_coordinator(inherited, Some(Lease { until, save, saved }))?;
     let session =
         Session { access: access.clone(), client: Some(client), turn: site.tries, lease: lease.id() };
-    site.office = Some(tokio::spawn(async move {
+    site.leader = Some(tokio::spawn(async move {
         let (mut renewing, mut writing) = (session.clone(), session);
         let work = async {
             tokio::join!(serving, writing.keep_ledger(&keys, to_save, confirm, &prolong));

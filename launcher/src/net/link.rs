@@ -13,8 +13,8 @@ use tokio::time::timeout;
 use tpu_dist_store::Server;
 
 use super::channel::{Channel, Side, Transport, is_refusal};
-use super::desk::{Desk, Tenure};
-use super::{Endpoint, built_in, door, etcd};
+use super::event_loop::{EventLoop, Lease};
+use super::{Endpoint, built_in, etcd, listener};
 use crate::plan::{Backend, Meeting, random};
 use crate::rendezvous::{Contact, Coordinator, Hello, Ledger, Order, Report, Rules, Time};
 
@@ -49,26 +49,27 @@ pub struct Site {
     rules: Rules,
     python: Option<PathBuf>,
     store: Server,
-    desk: watch::Sender<Option<Desk>>,
-    /// The door's port, once it is open.
+    event_loop: watch::Sender<Option<EventLoop>>,
+    /// The listener's port, once it is open.
     pub port: Option<u16>,
     /// A coordinator has been reached before.
     pub has_met: bool,
     /// Tries so far, by which etcd's endpoints take turns.
     pub tries: usize,
     /// The coordinator that runs here, and its upkeep.
-    pub office: Option<JoinHandle<()>>,
+    pub leader: Option<JoinHandle<()>>,
 }
 
 impl Site {
-    pub fn open_door(&mut self, only: Option<IpAddr>, port: u16) -> io::Result<u16> {
-        let port = self
-            .port
-            .map_or_else(|| door::open(only, port, self.store.clone(), self.desk.subscribe()), Ok)?;
+    pub fn open_listener(&mut self, only: Option<IpAddr>, port: u16) -> io::Result<u16> {
+        let port = self.port.map_or_else(
+            || listener::open(only, port, self.store.clone(), self.event_loop.subscribe()),
+            Ok,
+        )?;
         Ok(*self.port.insert(port))
     }
 
-    /// Opens the door if need be, and says where it is. `source` is this host's address towards `via`.
+    /// Opens the listener if need be, and says where it is. `source` is this host's address towards `via`.
     pub async fn contact(
         &mut self,
         source: IpAddr,
@@ -84,30 +85,30 @@ impl Site {
         };
         let only = (loopback_only && addr.is_loopback()).then_some(addr);
         let store_port = self
-            .open_door(only, 0)
+            .open_listener(only, 0)
             .map_err(|error| Obstacle::Fatal(format!("cannot listen for workers: {error}")))?;
         Ok(Contact { addr, store_port, via })
     }
 
-    /// Makes this host the coordinator. The caller runs the future, as `office`.
-    pub fn take_office(
+    /// Makes this host the coordinator. The caller runs the future, as `leader`.
+    pub fn become_coordinator(
         &mut self,
         inherited: Option<Ledger>,
-        tenure: Option<Tenure>,
+        lease: Option<Lease>,
     ) -> Result<impl Future<Output = ()> + use<>, Obstacle> {
         let seed = random().map_err(|error| Obstacle::Fatal(error.to_string()))?;
         let coordinator =
             Coordinator::new(self.rules.clone(), self.hello.clone(), inherited, seed, Time::ZERO);
-        let (desk, serving) = Desk::new(coordinator, &self.meeting, tenure, self.python.clone());
-        self.desk.send_replace(Some(desk));
+        let (event_loop, serving) = EventLoop::new(coordinator, &self.meeting, lease, self.python.clone());
+        self.event_loop.send_replace(Some(event_loop));
         Ok(serving)
     }
 
     /// Connects to the coordinator in this process.
     pub async fn join_own(&self, contact: Contact) -> Result<Connection, Obstacle> {
         let (near, far) = tokio::io::duplex(64 << 10);
-        if let Some(desk) = &*self.desk.borrow() {
-            desk.receive(Box::new(far), Ipv4Addr::LOCALHOST.into());
+        if let Some(event_loop) = &*self.event_loop.borrow() {
+            event_loop.receive(Box::new(far), Ipv4Addr::LOCALHOST.into());
         }
         let channel = self.greet(Box::new(near), "this host's coordinator").await?;
         Ok(Connection { channel, contact, remote: None })
@@ -182,18 +183,18 @@ pub struct Link {
 
 impl Network {
     pub fn new(meeting: Meeting, hello: Hello, rules: Rules, python: Option<PathBuf>) -> Self {
-        let (store, desk) = (Server::default(), watch::Sender::new(None));
+        let (store, event_loop) = (Server::default(), watch::Sender::new(None));
         let site = Site {
             meeting,
             hello,
             rules,
             python,
             store: store.clone(),
-            desk,
+            event_loop,
             port: None,
             has_met: false,
             tries: 0,
-            office: None,
+            leader: None,
         };
         Self { site: Arc::new(Mutex::new(site)), store }
     }
@@ -221,9 +222,9 @@ impl Network {
             drop((reports, events));
             let _ = task.await;
         }
-        let office = self.site.lock().await.office.take();
-        if let Some(office) = office {
-            let _ = office.await;
+        let leader = self.site.lock().await.leader.take();
+        if let Some(leader) = leader {
+            let _ = leader.await;
         }
     }
 }

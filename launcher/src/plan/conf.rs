@@ -116,7 +116,7 @@ impl Conf {
     }
 
     /// How long a host and the coordinator go without hearing each other before they part.
-    pub fn patience(&self) -> Duration {
+    pub fn keep_alive_timeout(&self) -> Duration {
         self.keep_alive_interval * self.keep_alive_misses
     }
 }

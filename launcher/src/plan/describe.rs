@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 
 use super::{AttemptPaths, Backend, Plan};
-use crate::rendezvous::{Assignment, Seat};
+use crate::rendezvous::{Assignment, Position};
 use crate::text::{count, seconds};
 
 /// Known only once the job runs.
@@ -33,8 +33,8 @@ impl Plan {
             Backend::BuiltIn { endpoint, .. } => format!("built in, at {endpoint}"),
             Backend::Etcd(access) => access.to_string(),
         };
-        let place = match &meeting.seat {
-            Seat::Fixed { slice: (_, name), .. } if name.is_empty() => {
+        let place = match &meeting.position {
+            Position::Fixed { slice: (_, name), .. } if name.is_empty() => {
                 format!("this is node rank {}", at.group_rank)
             }
             _ if meeting.size.max == 1 => "this is node rank 0".to_owned(),
@@ -117,11 +117,11 @@ impl Plan {
     fn expected_assignment(&self) -> Assignment {
         let (hosts, workers, per_slice) =
             (self.meeting.size.max, self.devices.workers, self.devices.slice_hosts());
-        let group_rank = match &self.meeting.seat {
-            Seat::Fixed { slice: (slice, _), index } => {
+        let group_rank = match &self.meeting.position {
+            Position::Fixed { slice: (slice, _), index } => {
                 slice.saturating_mul(per_slice).saturating_add(*index)
             }
-            Seat::Free { hint } => hint.unwrap_or(0),
+            Position::Free { hint } => hint.unwrap_or(0),
         };
         let group_rank = group_rank.min(hosts - 1);
         let listed = &self.meeting.slice_names;

@@ -12,7 +12,7 @@ use super::{Conf, Devices};
 use crate::discovery::{Cluster, Discovered, Env};
 use crate::flags::Flags;
 use crate::net::{Endpoint, EtcdAccess};
-use crate::rendezvous::{MAX_HOSTS, Seat};
+use crate::rendezvous::{MAX_HOSTS, Position};
 
 const STATIC_PORT: u16 = 29500;
 const C10D_PORT: u16 = 29400;
@@ -61,7 +61,7 @@ pub struct Meeting {
     pub conf: Conf,
     pub run_id: String,
     pub key: JobKey,
-    pub seat: Seat,
+    pub position: Position,
     pub local_addr: Option<String>,
     /// `MASTER_ADDR` as the user spelled it, if this host is the static master.
     pub master_name: Option<String>,
@@ -158,16 +158,16 @@ impl Meeting {
         // An Indexed Job numbers its pods, and says nothing else about them.
         let pod_index = if size.max > 1 { env.number("JOB_COMPLETION_INDEX")? } else { None };
         let node_rank = chosen_rank.or(cluster.map(|cluster| cluster.node_rank)).or(pod_index);
-        let physical = physical_seat(found, devices, size);
+        let physical = physical_position(found, devices, size);
         let per_slice = devices.slice_hosts();
-        let seat = match (name, node_rank.unwrap_or(0)) {
+        let position = match (name, node_rank.unwrap_or(0)) {
             ("static", rank) => {
                 ensure!(rank < size.max, "node rank {rank} is outside a job of --nnodes {size}");
                 let numbered =
-                    Seat::Fixed { slice: (rank / per_slice, String::new()), index: rank % per_slice };
+                    Position::Fixed { slice: (rank / per_slice, String::new()), index: rank % per_slice };
                 physical.filter(|_| chosen_rank.is_none()).unwrap_or(numbered)
             }
-            _ => physical.unwrap_or(Seat::Free { hint: node_rank }),
+            _ => physical.unwrap_or(Position::Free { hint: node_rank }),
         };
 
         let mut master_name = None;
@@ -229,7 +229,7 @@ impl Meeting {
             conf,
             run_id,
             key,
-            seat,
+            position,
             master_name,
         })
     }
@@ -285,7 +285,7 @@ fn endpoint(
 }
 
 /// This host's place in a real slice, if the platform gives enough to tell slices apart.
-fn physical_seat(found: &Discovered, devices: &Devices, size: Size) -> Option<Seat> {
+fn physical_position(found: &Discovered, devices: &Devices, size: Size) -> Option<Position> {
     let (facts, per_slice) = (&found.slice, devices.slice_hosts());
     if devices.slice.is_none() || devices.is_virtual || size.max == 1 {
         return None;
@@ -295,7 +295,7 @@ fn physical_seat(found: &Discovered, devices: &Devices, size: Size) -> Option<Se
         Some(id) => (id, String::new()),
         None => (0, facts.hosts.first().filter(|_| per_slice > 1)?.clone()),
     };
-    Some(Seat::Fixed { slice, index: facts.worker.filter(|&worker| worker < per_slice)? })
+    Some(Position::Fixed { slice, index: facts.worker.filter(|&worker| worker < per_slice)? })
 }
 
 fn uuid() -> Result<String> {

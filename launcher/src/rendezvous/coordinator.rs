@@ -15,7 +15,7 @@ use super::{Assignment, Conn, Contact, Excerpt, Hello, Ledger, Order, Report, Ti
 use crate::summary;
 use crate::text::{count, list, seconds};
 
-/// Added to a silent host's patience and grace, for its ticks, its lingering and its SIGKILL to land.
+/// Added to a silent host's keep-alive timeout and grace, for its ticks, its lingering and its SIGKILL to land.
 const FENCE_MARGIN: Duration = Duration::from_secs(2);
 /// After this long, a job ends without its report.
 const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(15);
@@ -73,7 +73,7 @@ impl Host {
     }
 
     fn fence(&self) -> Duration {
-        self.hello.patience + self.hello.grace + FENCE_MARGIN
+        self.hello.keep_alive_timeout + self.hello.grace + FENCE_MARGIN
     }
 }
 
@@ -107,7 +107,7 @@ pub struct Coordinator {
     phase: Phase,
     hosts: BTreeMap<Conn, Host>,
     conns_by_id: HashMap<u64, Conn>,
-    /// Who asked for each fixed seat before the first start.
+    /// Who asked for each fixed position before the first start.
     claims: HashMap<((u32, String), u32), Conn>,
     busy: usize,
     /// Lost hosts that may still run workers: when they will surely have stopped, and their names.
@@ -247,16 +247,16 @@ impl Coordinator {
 
     pub fn handle_tick(&mut self, now: Time) {
         let silent = |host: &Host| {
-            host.hello.id != self.own.id && now.saturating_sub(host.heard) > host.hello.patience
+            host.hello.id != self.own.id && now.saturating_sub(host.heard) > host.hello.keep_alive_timeout
         };
         let silent: Vec<_> = self
             .hosts
             .iter()
             .filter(|(_, host)| silent(host))
-            .map(|(&conn, host)| (conn, host.hello.patience))
+            .map(|(&conn, host)| (conn, host.hello.keep_alive_timeout))
             .collect();
-        for (conn, patience) in silent {
-            self.remove(conn, &format!("has been silent for {}", seconds(patience)));
+        for (conn, keep_alive_timeout) in silent {
+            self.remove(conn, &format!("has been silent for {}", seconds(keep_alive_timeout)));
         }
         if matches!(self.phase, Phase::Explaining { since, .. } if now >= since + EXPLAIN_TIMEOUT) {
             self.handle_explained(None);

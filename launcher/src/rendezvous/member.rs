@@ -139,7 +139,7 @@ impl Member {
     }
 
     pub fn handle_order(&mut self, order: Order, now: Time) {
-        // An order that was held up for longer than our patience may be from a job that went on without us.
+        // An order that was held up for longer than our keep-alive timeout may be from a job that went on without us.
         self.check_lease(now);
         let Link::Up { answered, .. } = &mut self.link else { return };
         match order {
@@ -212,7 +212,7 @@ impl Member {
 
     pub fn handle_tick(&mut self, now: Time) {
         self.check_lease(now);
-        let usual = self.limits.ping_interval.min(self.hello.patience / 3);
+        let usual = self.limits.ping_interval.min(self.hello.keep_alive_timeout / 3);
         let interval = if self.busy { usual } else { usual.min(IDLE_PING) };
         if let Link::Up { pinged, .. } = &mut self.link
             && now >= *pinged + interval
@@ -235,9 +235,12 @@ impl Member {
     }
 
     fn check_lease(&mut self, now: Time) {
-        if matches!(self.link, Link::Up { answered, remote: Some(_), .. } if now >= answered + self.hello.patience)
+        if matches!(self.link, Link::Up { answered, remote: Some(_), .. } if now >= answered + self.hello.keep_alive_timeout)
         {
-            self.handle_disconnect(&format!("it has not answered for {}", seconds(self.hello.patience)), now);
+            self.handle_disconnect(
+                &format!("it has not answered for {}", seconds(self.hello.keep_alive_timeout)),
+                now,
+            );
         }
     }
 

@@ -11,7 +11,7 @@ use super::Time;
 
 /// Where a host belongs in the job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Seat {
+pub enum Position {
     /// Anywhere. Lower hints come first.
     Free { hint: Option<u32> },
     /// At `index` in the slice with this number and name. Without TPUs, each host is a slice.
@@ -26,10 +26,10 @@ pub struct Hello {
     pub name: String,
     /// What all hosts must agree on, by the name that a message gives it.
     pub terms: BTreeMap<String, String>,
-    pub seat: Seat,
+    pub position: Position,
     pub workers: u32,
     pub role: String,
-    pub patience: Duration,
+    pub keep_alive_timeout: Duration,
     pub grace: Duration,
     pub master_name: Option<String>,
     pub platform_name: Option<String>,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Assignment, Conn, Contact, Hello, Rules, Seat};
+use super::{Assignment, Conn, Contact, Hello, Position, Rules};
 use crate::net::Endpoint;
 use crate::text::{count, list};
 
@@ -19,15 +19,15 @@ pub struct Candidate<'a> {
 
 type Slices<'a> = BTreeMap<&'a (u32, String), BTreeMap<u32, Candidate<'a>>>;
 
-/// The hosts with fixed seats by slice, and the rest in order. The older of two claims to a seat wins.
+/// The hosts with fixed positions by slice, and the rest in order. The older of two claims to a position wins.
 fn arrange<'a>(candidates: impl Iterator<Item = Candidate<'a>>) -> (Slices<'a>, Vec<Candidate<'a>>) {
     let (mut slices, mut free) = (Slices::new(), Vec::new());
     for candidate in candidates {
-        match &candidate.hello.seat {
-            Seat::Fixed { slice, index } => {
+        match &candidate.hello.position {
+            Position::Fixed { slice, index } => {
                 _ = slices.entry(slice).or_default().entry(*index).or_insert(candidate)
             }
-            Seat::Free { hint } => free.push((hint.unwrap_or(u32::MAX), candidate)),
+            Position::Free { hint } => free.push((hint.unwrap_or(u32::MAX), candidate)),
         }
     }
     free.sort_by_key(|(hint, candidate)| (*hint, !candidate.own, candidate.conn));
@@ -50,7 +50,7 @@ pub fn absent<'a>(candidates: impl Iterator<Item = Candidate<'a>>, rules: &Rules
     let (slices, free) = arrange(candidates);
     let numbered = free.is_empty() && slices.keys().all(|(_, name)| name.is_empty());
     if numbered && rules.min_hosts == rules.max_hosts {
-        let seated = |rank: &u32| {
+        let is_taken = |rank: &u32| {
             slices
                 .get(&(rank / per_slice, String::new()))
                 .is_some_and(|s| s.contains_key(&(rank % per_slice)))
@@ -59,7 +59,7 @@ pub fn absent<'a>(candidates: impl Iterator<Item = Candidate<'a>>, rules: &Rules
             Some(name) => format!("node rank {rank} ({name})"),
             None => format!("node rank {rank}"),
         };
-        return list((0..rules.max_hosts).filter(|rank| !seated(rank)).map(name));
+        return list((0..rules.max_hosts).filter(|rank| !is_taken(rank)).map(name));
     }
     let partial = slices.iter().filter(|(_, hosts)| hosts.len() < per_slice as usize);
     let gaps = list(partial.map(|((number, name), hosts)| {

@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 
 use super::*;
 
-const PATIENCE: Time = Time::from_secs(15);
+const KEEP_ALIVE_TIMEOUT: Time = Time::from_secs(15);
 const GRACE: Time = Time::from_secs(30);
 /// How long a lease in the simulated etcd outlives its holder's last sign of life.
 const LEASE: Time = Time::from_secs(15);
@@ -61,7 +61,7 @@ struct Host {
     verdict: Option<Verdict>,
 }
 
-struct Office {
+struct Leader {
     host: usize,
     coordinator: Coordinator,
     conns: BTreeMap<Conn, usize>,
@@ -71,7 +71,7 @@ struct Office {
 struct World {
     rules: Rules,
     hosts: Vec<Host>,
-    office: Option<Office>,
+    leader: Option<Leader>,
     /// With `rules.movable`: when the key in etcd is free again, and the ledger beside it.
     vacant_at: Time,
     ledger: Option<Ledger>,
@@ -103,7 +103,7 @@ impl World {
         Self {
             rules,
             hosts: Vec::new(),
-            office: None,
+            leader: None,
             vacant_at: Time::ZERO,
             ledger: None,
             work: secs(100),
@@ -117,16 +117,16 @@ impl World {
         }
     }
 
-    fn add(&mut self, at: Time, seat: Seat) -> &mut Hello {
+    fn add(&mut self, at: Time, position: Position) -> &mut Hello {
         let index = self.hosts.len();
         let hello = Hello {
             id: index as u64,
             name: format!("host{index}"),
             terms: [("version".to_owned(), "1".to_owned())].into(),
-            seat,
+            position,
             workers: 4,
             role: "default".to_owned(),
-            patience: PATIENCE,
+            keep_alive_timeout: KEEP_ALIVE_TIMEOUT,
             grace: GRACE,
             master_name: None,
             platform_name: None,
@@ -163,13 +163,13 @@ impl World {
             self.now = at;
             assert!(at < secs(3600), "the job never ends");
             self.handle(event);
-            self.drain_office();
+            self.drain_leader();
         }
     }
 
     fn reachable(&self, host: usize) -> bool {
         let up = |host: usize| self.now >= self.hosts[host].cut_until;
-        self.office.as_ref().is_some_and(|office| office.host == host || (up(office.host) && up(host)))
+        self.leader.as_ref().is_some_and(|leader| leader.host == host || (up(leader.host) && up(host)))
     }
 
     fn handle(&mut self, event: Event) {
@@ -177,7 +177,7 @@ impl World {
         match event {
             Event::Tick => {
                 self.schedule(TICK, Event::Tick);
-                self.tick_office();
+                self.tick_leader();
                 (0..self.hosts.len())
                     .for_each(|host| self.with_member(host, |member| member.handle_tick(now)));
             }
@@ -193,15 +193,15 @@ impl World {
             Event::Dial(host) => self.dial(host),
             Event::ToCoordinator(host, conn, report) => {
                 let reachable = self.reachable(host);
-                let Some(office) = self.office.as_mut().filter(|office| office.conns.contains_key(&conn))
+                let Some(leader) = self.leader.as_mut().filter(|leader| leader.conns.contains_key(&conn))
                 else {
                     return;
                 };
                 match report {
                     // TCP never skips a message, so one that is lost takes the rest of its connection along.
-                    _ if !reachable => _ = office.conns.remove(&conn),
-                    Some(report) => office.coordinator.handle_report(conn, report, now),
-                    None => office.coordinator.handle_disconnect(conn, now),
+                    _ if !reachable => _ = leader.conns.remove(&conn),
+                    Some(report) => leader.coordinator.handle_report(conn, report, now),
+                    None => leader.coordinator.handle_disconnect(conn, now),
                 }
             }
             Event::ToMember(host, conn, order) if self.hosts[host].conn == Some(conn) => match order {
@@ -248,7 +248,7 @@ impl World {
             }
             Fault::PowerOff => {
                 self.end_workers(host);
-                self.office.take_if(|office| office.host == host);
+                self.leader.take_if(|leader| leader.host == host);
                 self.hosts[host].member = None;
                 self.gone += 1;
             }
@@ -256,28 +256,28 @@ impl World {
         }
     }
 
-    fn tick_office(&mut self) {
-        let Some(office) = &mut self.office else { return };
-        if self.now >= self.hosts[office.host].cut_until {
-            (office.lease_ends, self.vacant_at) = (self.now + LEASE, self.now + LEASE);
+    fn tick_leader(&mut self) {
+        let Some(leader) = &mut self.leader else { return };
+        if self.now >= self.hosts[leader.host].cut_until {
+            (leader.lease_ends, self.vacant_at) = (self.now + LEASE, self.now + LEASE);
         }
-        if self.rules.movable && self.now >= office.lease_ends {
-            return self.close_office();
+        if self.rules.movable && self.now >= leader.lease_ends {
+            return self.close_leader();
         }
-        office.coordinator.handle_tick(self.now);
+        leader.coordinator.handle_tick(self.now);
     }
 
-    fn close_office(&mut self) {
-        let conns = self.office.as_ref().map(|office| office.conns.clone()).unwrap_or_default();
+    fn close_leader(&mut self) {
+        let conns = self.leader.as_ref().map(|leader| leader.conns.clone()).unwrap_or_default();
         conns.into_iter().for_each(|(conn, host)| self.deliver(host, conn, None));
-        self.office = None;
+        self.leader = None;
     }
 
     fn deliver(&mut self, host: usize, conn: Conn, order: Option<Order>) {
         if self.reachable(host) {
             self.post(host, Event::ToMember(host, conn, order));
-        } else if let Some(office) = &mut self.office {
-            office.conns.remove(&conn);
+        } else if let Some(leader) = &mut self.leader {
+            leader.conns.remove(&conn);
         }
     }
 
@@ -287,55 +287,55 @@ impl World {
             return;
         }
         let elected = if self.rules.movable { now >= self.hosts[host].cut_until } else { host == 0 };
-        if self.office.is_none() && elected && now >= self.vacant_at {
+        if self.leader.is_none() && elected && now >= self.vacant_at {
             let seed = std::array::from_fn(|_| self.random.below(256) as u8);
             let (own, ledger) = (self.hosts[host].hello.clone(), self.ledger.clone());
             let coordinator = Coordinator::new(self.rules.clone(), own, ledger, seed, now);
-            self.office = Some(Office { host, coordinator, conns: BTreeMap::new(), lease_ends: now + LEASE });
+            self.leader = Some(Leader { host, coordinator, conns: BTreeMap::new(), lease_ends: now + LEASE });
             self.vacant_at = now + LEASE;
         }
         let reachable = self.reachable(host);
-        let Some(office) = self.office.as_mut().filter(|_| reachable) else {
+        let Some(leader) = self.leader.as_mut().filter(|_| reachable) else {
             return self.schedule(Time::from_millis(500), Event::Dial(host));
         };
         self.counter += 1;
-        office.conns.insert(self.counter, host);
+        leader.conns.insert(self.counter, host);
         self.hosts[host].conn = Some(self.counter);
         let address = |host: usize| Ipv4Addr::from(0x0a00_0001 + host as u32).into();
         let (contact, remote) = (
-            Contact { addr: address(host), store_port: 1, via: address(office.host) },
-            (office.host != host).then(|| format!("host{}", office.host)),
+            Contact { addr: address(host), store_port: 1, via: address(leader.host) },
+            (leader.host != host).then(|| format!("host{}", leader.host)),
         );
         self.with_member(host, |member| member.handle_connected(contact, remote, now));
     }
 
-    fn drain_office(&mut self) {
-        while let Some(office) = &mut self.office {
-            match office.coordinator.poll_output() {
+    fn drain_leader(&mut self) {
+        while let Some(leader) = &mut self.leader {
+            match leader.coordinator.poll_output() {
                 Some(Output::Send(conn, order)) => {
                     self.bytes += serde_json::to_vec(&order).unwrap().len();
-                    if let Some(&host) = office.conns.get(&conn) {
+                    if let Some(&host) = leader.conns.get(&conn) {
                         self.deliver(host, conn, Some(order));
                     }
                 }
                 Some(Output::Close(conn)) => {
-                    if let Some(host) = office.conns.remove(&conn) {
+                    if let Some(host) = leader.conns.remove(&conn) {
                         self.deliver(host, conn, None);
                     }
                 }
                 // Cut off from etcd, it cannot save. The real driver would retry; this one loses its lease.
                 Some(Output::Save(_))
-                    if self.rules.movable && self.now < self.hosts[office.host].cut_until =>
+                    if self.rules.movable && self.now < self.hosts[leader.host].cut_until =>
                 {
-                    self.close_office()
+                    self.close_leader()
                 }
                 Some(Output::Save(ledger)) => {
-                    office.coordinator.handle_saved(ledger.attempts);
+                    leader.coordinator.handle_saved(ledger.attempts);
                     self.ledger = Some(ledger);
                 }
                 Some(Output::Explain(_)) => unreachable!("these workers write no flight records"),
-                None if office.coordinator.is_over() => {
-                    self.close_office();
+                None if leader.coordinator.is_over() => {
+                    self.close_leader();
                     self.vacant_at = if self.rules.movable { self.now } else { Time::MAX };
                 }
                 None => return,

@@ -63,7 +63,9 @@ impl<E: Executor> Cache<E> {
     pub fn operand(&self, operand: Operand, me: GroupRank, call: &Call) -> Result<Arc<E::Buffer>> {
         let pair = |low: u32, high: u32| (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
         let (ty, bytes) = match operand {
-            Operand::Seat => (TensorType::new(DType::I32, [2]), pair(me.0, call.kind.root().unwrap_or(me).0)),
+            Operand::RankAndRoot => {
+                (TensorType::new(DType::I32, [2]), pair(me.0, call.kind.root().unwrap_or(me).0))
+            }
             Operand::Factor(DType::F64) => (TensorType::new(DType::F64, []), call.factor.to_le_bytes()),
             Operand::Factor(dtype) => (TensorType::new(dtype, []), pair((call.factor as f32).to_bits(), 0)),
         };

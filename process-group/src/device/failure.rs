@@ -57,9 +57,9 @@ impl WorldCore {
     pub fn ledger_failed(self: &Arc<Self>, failure: &control::Failure) -> Failure {
         let (groups, cause) = match failure {
             control::Failure::Mismatch { launch, sides } => {
-                let seats = sides.iter().flat_map(|side| &side.offer.seats);
+                let group_calls = sides.iter().flat_map(|side| &side.offer.group_calls);
                 let groups: Vec<u128> =
-                    seats.flat_map(|seat| u128::from_str_radix(&seat.group, 16)).collect();
+                    group_calls.flat_map(|group_call| u128::from_str_radix(&group_call.group, 16)).collect();
                 // An offer that was left behind by a failed group is no fault of the others.
                 let earlier = |&key: &u128| {
                     let own = self.find_group(key).and_then(|group| group.failure().cloned());
@@ -96,13 +96,17 @@ impl WorldCore {
 
     fn describe_mismatch(&self, launch: u64, sides: &[Side]) -> Failure {
         let place = |offer: &Offer| {
-            let seat = offer.seats.first()?;
-            let known = u128::from_str_radix(&seat.group, 16).ok().and_then(|key| self.find_group(key));
-            let unknown =
-                || format!("the group of {}", tpu_dist_collectives::name_ranks(seat.members.iter().copied()));
+            let group_call = offer.group_calls.first()?;
+            let known = u128::from_str_radix(&group_call.group, 16).ok().and_then(|key| self.find_group(key));
+            let unknown = || {
+                format!(
+                    "the group of {}",
+                    tpu_dist_collectives::name_ranks(group_call.members.iter().copied())
+                )
+            };
             Some(format!(
                 "#{} on {}",
-                seat.call,
+                group_call.call,
                 known.map_or_else(unknown, |group| group.identity.to_string())
             ))
         };
@@ -130,12 +134,13 @@ impl WorldCore {
         if sides.iter().any(|side| is_graph(&side.offer)) {
             text += "\nIf ranks may compile different graphs, or recompile alone, set TPU_DIST_HANDSHAKE=dispatch.";
         }
-        let seat = own.and_then(|offer| offer.seats.first());
-        let group = seat.and_then(|seat| self.find_group(u128::from_str_radix(&seat.group, 16).ok()?));
+        let group_call = own.and_then(|offer| offer.group_calls.first());
+        let group = group_call
+            .and_then(|group_call| self.find_group(u128::from_str_radix(&group_call.group, 16).ok()?));
         Failure {
             group: group.map(|group| group.identity.shared.label.lock().clone()),
             call: Some(name.into()),
-            sequence_number: seat.map(|seat| seat.call),
+            sequence_number: group_call.map(|group_call| group_call.call),
             ..Failure::new(
                 Error::Mismatch(text),
                 odd_ranks(sides.iter().map(|side| side.ranks.clone()).collect()),

@@ -9,7 +9,7 @@ use tpu_dist_collectives::{Module, ReplicaGroups};
 use tpu_dist_compile_handshake::Listing;
 use tpu_dist_control_plane::{Digest, Offer, Side, Verdict};
 
-use super::{DeviceRoute, Executor, seat};
+use super::{DeviceRoute, Executor, group_call};
 use crate::call::Checked;
 use crate::call::splits::Splits;
 use crate::diagnostics::explain::{Question, ask, table};
@@ -213,12 +213,12 @@ impl<'a> Turns<'a> {
         tracing::debug!(action = ?decision.action, reason = decision.reason, "{started} asks for the device");
         world.require_device(&started)?;
         let assumed = graph.routes.fused.as_ref().filter(|_| decision.action == Action::Post);
-        let seats = self.groups.iter().enumerate().map(|(place, group)| {
-            seat(group, next_number(group), 0, assumed.and_then(|digests| digests.get(place).copied()))
+        let group_calls = self.groups.iter().enumerate().map(|(place, group)| {
+            group_call(group, next_number(group), 0, assumed.and_then(|digests| digests.get(place).copied()))
         });
         let offer = Offer {
             module: decision.module,
-            seats: seats.collect(),
+            group_calls: group_calls.collect(),
             label: graph.label.clone(),
             site: graph.site.clone(),
         };

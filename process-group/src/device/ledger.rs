@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tpu_dist_compile_handshake::Listings;
-use tpu_dist_control_plane::{
-    self as control, Gather, MAX_UNCONFIRMED, Offer, Proposal, Stance, Ticket, Verdict,
-};
+use tpu_dist_control_plane::{self as control, Gather, MAX_UNCONFIRMED, Offer, Proposal, Ticket, Verdict};
 use tpu_dist_fabric::TICK;
 
 use super::launches::Launches;
@@ -234,9 +232,8 @@ impl WorldCore {
         mut offer: Offer,
         decision: &Decision,
     ) -> Result<Verdict> {
-        let ticket = self.control().decline(offer.seats.remove(0));
-        self.verdict(started, ticket, Stance::Firm.into())
-            .inspect(|verdict| self.count_unmet(decision, verdict))
+        let ticket = self.control().decline(offer.group_calls.remove(0));
+        self.verdict(started, ticket, Proposal::Firm).inspect(|verdict| self.count_unmet(decision, verdict))
     }
 
     fn verdict(self: &Arc<Self>, started: &Started, ticket: Ticket, proposal: Proposal) -> Result<Verdict> {
@@ -253,7 +250,7 @@ impl WorldCore {
             }
         };
         let timeout = outlasting(started, proposal.grace());
-        self.await_launch(started, self.launches(), timeout, proposal == Stance::Firm.into(), poll)
+        self.await_launch(started, self.launches(), timeout, proposal == Proposal::Firm, poll)
     }
 }
 

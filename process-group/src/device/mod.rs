@@ -11,9 +11,9 @@ mod failure;
 mod fit;
 mod graph;
 mod hint;
-mod lanes;
 mod launches;
 mod ledger;
+mod peer_queues;
 mod pjrt;
 mod plan;
 mod ring;
@@ -29,14 +29,14 @@ use cache::Cache;
 pub(crate) use completion::{Fence, Launched};
 pub use executor::{Executor, Operands, Transfers};
 pub use graph::{Entered, Graph};
-pub use lanes::end_transfers;
 pub(crate) use launches::Event;
 pub(crate) use ledger::DeviceState;
 use parking_lot::Mutex;
+pub use peer_queues::end_transfers;
 pub use pjrt::PjrtExecutor;
 pub use plan::Plan;
 use tpu_dist_collectives::{Module, ReplicaGroups, WorldRank};
-use tpu_dist_control_plane::{Digest, Gather, Partition, Seat};
+use tpu_dist_control_plane::{Digest, Gather, GroupCall, Partition};
 use transfers::Courier;
 
 use crate::diagnostics::recorder::Route;
@@ -220,9 +220,9 @@ impl<E: Executor> DeviceRoute<E> {
 }
 
 /// `digest` is zero for a graph.
-fn seat(group: &Communicator, call: u64, digest: u128, assumed: Option<Digest>) -> Seat {
+fn group_call(group: &Communicator, call: u64, digest: u128, assumed: Option<Digest>) -> GroupCall {
     let identity = &group.identity;
-    Seat {
+    GroupCall {
         group: identity.name.clone(),
         members: identity.members.clone(),
         call,

@@ -9,7 +9,7 @@ use tpu_dist_control_plane::{Offer, Verdict};
 
 use super::fit::{Fit, Ragged};
 use super::ring::RingCall;
-use super::{DeviceRoute, Executor, Fence, Operands, Outcome, seat};
+use super::{DeviceRoute, Executor, Fence, Operands, Outcome, group_call};
 use crate::call::{Checked, digest};
 use crate::diagnostics::recorder::Route;
 use crate::diagnostics::stats::Counter;
@@ -113,7 +113,7 @@ impl<E: Executor> DeviceRoute<E> {
             Step::Stage
         } else if is_barrier && !(operands.will_wait() && on_device.load(Ordering::Relaxed)) {
             // The answer is always the host route, there and on any member that has asked for the device.
-            drop(self.world.control().decline(seat(device, started.number, checked.digest, None)));
+            drop(self.world.control().decline(group_call(device, started.number, checked.digest, None)));
             Step::Stage
         } else if device.size() == 1 && !spans_world {
             Step::Copy
@@ -198,7 +198,7 @@ impl<E: Executor> DeviceRoute<E> {
             routes.siblings().filter(|_| decision.action == Action::Post).map(|siblings| siblings.digest);
         let offer = Offer {
             module: decision.module,
-            seats: vec![seat(group, started.number, checked.digest, assumed)],
+            group_calls: vec![group_call(group, started.number, checked.digest, assumed)],
             label: label.clone(),
             site: checked.call.site.clone(),
         };

@@ -280,7 +280,8 @@ impl<E: Executor> Steps<'_, E> {
         index: usize,
         partial: Option<&Block<E::Buffer>>,
     ) -> Result<Block<E::Buffer>> {
-        let index = self.courier.cache.operand(Operand::Seat, GroupRank(index as u32), &self.checked.call)?;
+        let index =
+            self.courier.cache.operand(Operand::RankAndRoot, GroupRank(index as u32), &self.checked.call)?;
         let inputs = [&*input.buffer, &*index].into_iter().chain(partial.map(|block| &*block.buffer));
         self.compute(ring, step, inputs.collect())
     }

@@ -11,7 +11,7 @@ use tpu_dist_collectives::{GroupRank, TensorType, WorldRank};
 use tpu_dist_fabric::{Arrival, Envelope, Parcel, Receipt, Shipment};
 
 use super::cache::Cache;
-use super::lanes::Lanes;
+use super::peer_queues::PeerQueues;
 use super::{DeviceRoute, Executor, Transfers};
 use crate::diagnostics::recorder::Route;
 use crate::diagnostics::stats::Counter;
@@ -22,8 +22,8 @@ use crate::{Error, Group, Message, Result, Work};
 /// Sends and receives this rank's buffers.
 pub(super) struct Courier<E: Executor> {
     pub cache: Arc<Cache<E>>,
-    incoming: Lanes,
-    outgoing: Lanes,
+    incoming: PeerQueues,
+    outgoing: PeerQueues,
 }
 
 fn for_fabric(error: Error) -> tpu_dist_fabric::Error {
@@ -42,7 +42,7 @@ pub(super) fn unwrap<B: 'static>(parcel: Parcel) -> std::result::Result<B, tpu_d
 
 impl<E: Executor> Courier<E> {
     pub fn new(cache: Arc<Cache<E>>) -> Self {
-        Self { cache, incoming: Lanes::default(), outgoing: Lanes::default() }
+        Self { cache, incoming: PeerQueues::default(), outgoing: PeerQueues::default() }
     }
 
     pub fn core(&self) -> Result<&dyn Transfers<E::Buffer, E::Program>> {

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tpu_dist_control_plane::{Digest, Offer, Partition, Proposal, Side, Stance, Verdict, partition_digest};
+use tpu_dist_control_plane::{Digest, Offer, Partition, Proposal, Side, Verdict, partition_digest};
 
 use crate::call::digest;
 use crate::{Handshake, Subgroups};
@@ -118,10 +118,7 @@ impl Decision {
     }
 
     pub fn is_vote(&self) -> bool {
-        matches!(
-            self.action,
-            Action::Propose(Proposal::Plain(Stance::Vote { .. }) | Proposal::Promised { .. })
-        )
+        matches!(self.action, Action::Propose(Proposal::Vote { .. } | Proposal::Promised { .. }))
     }
 }
 
@@ -214,8 +211,8 @@ impl Routes {
     pub fn decide(&self, rules: &Rules, promise: Promise, signature: Signature, is_fixed: bool) -> Decision {
         let is_known =
             is_fixed && rules.handshake != Handshake::Dispatch && self.launched.contains_key(&signature);
-        let firm = if is_known { Action::Post } else { Action::Propose(Stance::Firm.into()) };
-        let vote = Action::Propose(Stance::Vote { grace: rules.grace() }.into());
+        let firm = if is_known { Action::Post } else { Action::Propose(Proposal::Firm) };
+        let vote = Action::Propose(Proposal::Vote { grace: rules.grace() });
         let is_promised = self.is_promised(rules, promise);
         let tagged = |tag: &str, unmet: [u64; 2]| digest((signature.module, tag, unmet));
         let (action, module, reason) = if self.spans_world(rules) {
@@ -241,7 +238,7 @@ impl Routes {
     /// A barrier is always a vote: each rank chooses by its own last call whether to ask for the device.
     pub fn decide_barrier(rules: &Rules, signature: Signature) -> Decision {
         Decision {
-            action: Action::Propose(Stance::Vote { grace: rules.grace() }.into()),
+            action: Action::Propose(Proposal::Vote { grace: rules.grace() }),
             module: widen(signature.module),
             reason: "the call before the barrier was launched",
             is_promised: false,
@@ -348,7 +345,7 @@ impl GraphRoutes {
         } else if self.fused.is_some() && !every_run && !self.is_fickle {
             (Action::Post, "every rank has agreed on the graph, and must come to it")
         } else {
-            (Action::Propose(Stance::Graph.into()), "every rank must come to the graph")
+            (Action::Propose(Proposal::Graph), "every rank must come to the graph")
         };
         let unmet: Vec<_> = groups
             .iter()
@@ -369,7 +366,8 @@ impl GraphRoutes {
     /// Graphs are known to differ only if every rank has offered one with a group that spans the world. Any other
     /// may be a sibling's own, and the next run may be fused.
     pub fn handle_split(&mut self, sides: &[Side], world_size: usize) {
-        let spans_world = |offer: &Offer| offer.seats.iter().any(|seat| seat.members.len() == world_size);
+        let spans_world =
+            |offer: &Offer| offer.group_calls.iter().any(|group_call| group_call.members.len() == world_size);
         let counted = sides.iter().filter(|side| is_graph(&side.offer) && spans_world(&side.offer));
         self.was_offered = true;
         let graphs = sides.iter().filter(|side| is_graph(&side.offer));
@@ -380,5 +378,5 @@ impl GraphRoutes {
 
 /// A collective's members show a digest of the call, which is never zero.
 pub fn is_graph(offer: &Offer) -> bool {
-    offer.seats.iter().all(|seat| seat.digest == Digest::default())
+    offer.group_calls.iter().all(|group_call| group_call.digest == Digest::default())
 }

@@ -28,7 +28,7 @@ use crate::{Error, Failure, Group, Result, Settings};
 /// How long a rank that leaves waits for its last messages to be heard.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-/// What a rank adds to its card.
+/// What a rank adds to its peer info.
 #[derive(Serialize, Deserialize)]
 struct Extra {
     control: SocketAddr,

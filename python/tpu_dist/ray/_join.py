@@ -30,9 +30,9 @@ def gather(results: list[Any], deadline: float, doing: str) -> list[Any]:
     return list(ray.get(results))
 
 
-def find_seats(actors: Sequence[Submit], deadline: float) -> list[dict[str, Any]]:
+def find_locations(actors: Sequence[Submit], deadline: float) -> list[dict[str, Any]]:
     try:
-        return gather([submit(_rank.seat) for submit in actors], deadline, "start")
+        return gather([submit(_rank.location) for submit in actors], deadline, "start")
     except TimeoutError as error:
         raise TimeoutError(f"{error}; the cluster has these resources free: {free_resources()}") from None
 
@@ -44,7 +44,7 @@ def free_resources() -> dict[str, float]:
 
 def form(
     ranks: Sequence[Submit],
-    seats: list[dict[str, Any]],
+    locations: list[dict[str, Any]],
     topology: str,
     *,
     virtual: bool,
@@ -52,8 +52,8 @@ def form(
     collective_timeout: float,
     deadline: float,
 ) -> None:
-    """`ranks` and `seats` are in rank order."""
-    variables = _native.rank_variables(topology, seats, _virtual_libraries.paths() if virtual else None)
+    """`ranks` and `locations` are in rank order."""
+    variables = _native.rank_variables(topology, locations, _virtual_libraries.paths() if virtual else None)
     [port] = gather([ranks[0](_rank.open_port)], deadline, "open the store's port")
     shared = {
         "MASTER_PORT": str(port),
@@ -96,11 +96,11 @@ def join(
     if len(set(actors)) != len(actors):
         raise ValueError("an actor is listed twice, and can be only one rank")
     deadline = time.monotonic() + timeout
-    seats = find_seats([submitter(actor) for actor in actors], deadline)
-    order = _native.rank_order(seats)
+    locations = find_locations([submitter(actor) for actor in actors], deadline)
+    order = _native.rank_order(locations)
     form(
         [submitter(actors[position]) for position in order],
-        [seats[position] for position in order],
+        [locations[position] for position in order],
         topology,
         virtual=virtual,
         init_process_group=init_process_group,

@@ -24,7 +24,7 @@ _store: Any = None
 """Rank 0 serves the job's store for as long as it lives."""
 
 
-def seat() -> dict[str, Any]:
+def location() -> dict[str, Any]:
     """Where Ray put this actor, as `_native.rank_order` takes it."""
     if _joined:
         raise RuntimeError(

@@ -59,7 +59,7 @@ class _TpuDistBackend(_TorchBackend):
         ]
         _join.form(
             ranks,
-            _join.find_seats(ranks, deadline),
+            _join.find_locations(ranks, deadline),
             backend_config.topology,
             virtual=backend_config.virtual,
             init_process_group=True,

@@ -64,7 +64,7 @@ impl Devices<'_> {
         let inputs: Vec<Vec<_>> =
             self.ids.iter().map(|_| collective.inputs.iter().map(&mut tensor).collect()).collect();
         // Each group has a root of its own.
-        let seat = |position: usize| {
+        let membership = |position: usize| {
             let mut all = groups.groups().iter().enumerate();
             let found = all.find_map(|(index, group)| {
                 Some((
@@ -78,9 +78,9 @@ impl Devices<'_> {
 
         let mut buffers = Vec::new();
         for (local, &position) in self.local.iter().enumerate() {
-            let ((_, me, root), factor) = (seat(position), reference::factor(position));
+            let ((_, me, root), factor) = (membership(position), reference::factor(position));
             let operand = module.operand.map(|operand| match operand {
-                Operand::Seat => (TensorType::new(DType::I32, [2]), vec![me as u64, root as u64]),
+                Operand::RankAndRoot => (TensorType::new(DType::I32, [2]), vec![me as u64, root as u64]),
                 Operand::Factor(DType::F64) => (TensorType::new(DType::F64, []), vec![factor.to_bits()]),
                 Operand::Factor(dtype) => {
                     (TensorType::new(dtype, []), vec![(factor as f32).to_bits().into()])
@@ -106,7 +106,7 @@ impl Devices<'_> {
 
         for (&position, results) in self.local.iter().zip(results) {
             assert_eq!(results.len(), module.outputs.len());
-            let (group, me, root) = seat(position);
+            let (group, me, root) = membership(position);
             for (index, (buffer, ty)) in results.iter().zip(&module.outputs).enumerate() {
                 let input = |&member: &u32| {
                     (member as usize, inputs[member as usize].get(index).map_or(&[][..], Vec::as_slice))

@@ -16,10 +16,10 @@ fn own_descriptors() {
     assert_eq!(result, 0, "close_range needs Linux 5.9: {}", io::Error::last_os_error());
 }
 
-/// Each rank's cost. All get the same roster, and the last rank checks every card in it.
+/// Each rank's cost. All get the same roster, and the last rank checks every peer info in it.
 fn start(size: u32) -> Vec<Cost> {
     let table = Table::default();
-    let cards: Vec<Card> = (0..size).map(|rank| card(rank, size, PER_HOST)).collect();
+    let infos: Vec<PeerInfo> = (0..size).map(|rank| info(rank, size, PER_HOST)).collect();
     let outcomes = on_threads(0..size, |rank| {
         own_descriptors();
         let mut store = CountingStore::new(&table);
@@ -31,8 +31,8 @@ fn start(size: u32) -> Vec<Cost> {
             CountingStore::new(&table).wait(&["tpu_dist/epoch".into()], DEADLINE).unwrap();
         }
         let mut keys = Keys { store: &mut store, prefix: "tpu_dist" };
-        let (_, roster) = exchange(&mut keys, WorldRank(rank), &cards[rank as usize], &mut wait).unwrap();
-        assert!(rank < size - 1 || roster.cards().unwrap() == cards);
+        let (_, roster) = exchange(&mut keys, WorldRank(rank), &infos[rank as usize], &mut wait).unwrap();
+        assert!(rank < size - 1 || roster.infos().unwrap() == infos);
         (store.cost(), (roster.0.len(), roster.0[roster.0.len() - 64..].to_vec()))
     });
     assert!(outcomes.iter().all(|(_, roster)| *roster == outcomes[0].1));
@@ -87,7 +87,7 @@ fn start_up_keeps_its_budget_when_8192_ranks_come_early_and_late() {
             std::thread::sleep(crate::TICK);
         }
         let mut keys = Keys { store: &mut store, prefix: "tpu_dist" };
-        exchange(&mut keys, WorldRank(rank), &card(rank, size, PER_HOST), &mut wait).unwrap();
+        exchange(&mut keys, WorldRank(rank), &info(rank, size, PER_HOST), &mut wait).unwrap();
         store.cost()
     });
     let bytes: usize = costs.iter().map(|cost| cost.bytes).sum();
@@ -101,7 +101,7 @@ fn start_up_keeps_its_budget_when_8192_ranks_come_early_and_late() {
 #[test]
 fn an_election_costs_one_socket_however_slow_the_winner() {
     for listens in [true, false] {
-        let (table, own) = (Table::default(), card(1, 2, 2));
+        let (table, own) = (Table::default(), info(1, 2, 2));
         let (store, topic) = (CountingStore::new(&table), own.name.to_string());
         let winner = stream::open(AddressFamily::Unix).unwrap();
         let address = UnixAddr::new_abstract(election::name(&topic, &own).as_bytes()).unwrap();
@@ -138,11 +138,11 @@ fn waiting_for_a_late_rank_costs_no_request() {
         }
         // Rank 0 finds all the others at its first roll call.
         let mut store = faults::Hooked(CountingStore::new(&table), |key: &str| {
-            while rank == 0 && key.contains("/card/") && table.written("/card/") < size as usize - 2 {
+            while rank == 0 && key.contains("/info/") && table.written("/info/") < size as usize - 2 {
                 std::thread::sleep(Duration::from_millis(1));
             }
         });
-        assert!(join(&mut store, rank, &card(rank, size, PER_HOST), DEADLINE, &mut watch).is_err());
+        assert!(join(&mut store, rank, &info(rank, size, PER_HOST), DEADLINE, &mut watch).is_err());
         store.0.cost().requests
     });
     assert!(
@@ -157,12 +157,12 @@ fn a_roster_may_be_larger_than_a_value_of_the_store() {
     let large = |rank: u32| {
         let mut extra = vec![0; 3 << 20];
         blake3::Hasher::new().update(&rank.to_le_bytes()).finalize_xof().fill(&mut extra);
-        Card { extra, ..card(rank, 4, 4) }
+        PeerInfo { extra, ..info(rank, 4, 4) }
     };
-    let cards: Vec<Card> = (0..4).map(large).collect();
+    let infos: Vec<PeerInfo> = (0..4).map(large).collect();
     on_threads(0..4, |rank| {
         let roster =
-            join(&mut CountingStore::new(&table), rank, &cards[rank as usize], DEADLINE, &mut patient);
-        assert!(roster.unwrap().cards().unwrap() == cards);
+            join(&mut CountingStore::new(&table), rank, &infos[rank as usize], DEADLINE, &mut patient);
+        assert!(roster.unwrap().infos().unwrap() == infos);
     });
 }

@@ -59,15 +59,15 @@ fn all_name(store: &MemoryStore, size: u32, absent: &[u32]) {
             assert!(patient(stall), "rank {rank} names {:?}", stall.missing);
             agreed.load(Ordering::Relaxed) < present
         };
-        let outcome = join(&mut store.clone(), rank, &card(rank, size, 4), DEADLINE, &mut watch);
+        let outcome = join(&mut store.clone(), rank, &info(rank, size, 4), DEADLINE, &mut watch);
         assert!(matches!(outcome, Err(Error::Stopped)));
     });
 }
 
 /// All ranks meet, and rank 0 comes only when each of the others has been waiting.
 fn all_meet(store: &MemoryStore, size: u32) {
-    let (waiting, cards) =
-        (AtomicUsize::new(0), (0..size).map(|rank| card(rank, size, 4)).collect::<Vec<_>>());
+    let (waiting, infos) =
+        (AtomicUsize::new(0), (0..size).map(|rank| info(rank, size, 4)).collect::<Vec<_>>());
     on_threads(0..size, |rank| {
         until(|| rank > 0 || waiting.load(Ordering::Relaxed) == size as usize - 1);
         let mut is_counted = false;
@@ -75,8 +75,8 @@ fn all_meet(store: &MemoryStore, size: u32) {
             waiting.fetch_add(usize::from(!std::mem::replace(&mut is_counted, true)), Ordering::Relaxed);
             patient(stall)
         };
-        let roster = join(&mut Simple(store.clone()), rank, &cards[rank as usize], DEADLINE, &mut watch);
-        assert_eq!(roster.unwrap().cards().unwrap(), cards);
+        let roster = join(&mut Simple(store.clone()), rank, &infos[rank as usize], DEADLINE, &mut watch);
+        assert_eq!(roster.unwrap().infos().unwrap(), infos);
     });
 }
 
@@ -114,7 +114,7 @@ fn the_second_process_of_a_rank_is_named_and_names_the_missing() {
                 agreed.load(Ordering::Relaxed) < 4
             };
             let outcome =
-                join(&mut CountingStore::new(&table), rank, &card(index, 4, 1), DEADLINE, &mut watch);
+                join(&mut CountingStore::new(&table), rank, &info(index, 4, 1), DEADLINE, &mut watch);
             outcome.map(drop).unwrap_err().to_string()
         });
         let named = errors.iter().filter(|error| error.ends_with(&format!("has joined as rank {twice}")));
@@ -134,7 +134,7 @@ fn an_early_rank_does_not_depend_on_another_jobs_leader() {
             ticks[job].fetch_add(1, Ordering::Relaxed);
             patient(stall) && finished.load(Ordering::Relaxed) < 2
         };
-        let outcome = join(&mut stores[job].clone(), rank, &card(rank, 2, 2), DEADLINE, &mut watch);
+        let outcome = join(&mut stores[job].clone(), rank, &info(rank, 2, 2), DEADLINE, &mut watch);
         assert_eq!(outcome.is_ok(), job == 1);
         finished.fetch_add(1, Ordering::Relaxed);
     });
@@ -144,17 +144,17 @@ fn an_early_rank_does_not_depend_on_another_jobs_leader() {
 fn leaves_outlive_their_leader(peer_timeout: Duration, fail: impl Fn(&dyn Fn() -> bool) -> bool + Sync) {
     let (table, failed, finished) = (Table::default(), AtomicUsize::new(0), AtomicUsize::new(0));
     on_threads(0..5, |rank| {
-        until(|| rank < 2 || table.written("/card/") > 0);
+        until(|| rank < 2 || table.written("/info/") > 0);
         until(|| rank < 4 || failed.load(Ordering::Relaxed) > 0);
         let mut watch = |stall: &Stall| {
-            if rank != 1 || table.written("/card/") < 3 {
+            if rank != 1 || table.written("/info/") < 3 {
                 return patient(stall);
             }
             failed.fetch_add(1, Ordering::Relaxed);
             fail(&|| finished.load(Ordering::Relaxed) == 4)
         };
         let outcome =
-            join(&mut CountingStore::new(&table), rank, &card(rank, 5, 4), peer_timeout, &mut watch);
+            join(&mut CountingStore::new(&table), rank, &info(rank, 5, 4), peer_timeout, &mut watch);
         assert_eq!(outcome.is_ok(), rank != 1);
         finished.fetch_add(usize::from(rank != 1), Ordering::Relaxed);
     });
@@ -171,38 +171,38 @@ fn leaves_do_without_a_leader_that_gives_up_or_freezes() {
 
 #[test]
 fn a_leader_whose_parent_sends_nonsense_or_nothing_reads_the_store() {
-    // Rank 1 is the parent of ranks 17 to 19. It leaves its card, and goes.
+    // Rank 1 is the parent of ranks 17 to 19. It leaves its peer info, and goes.
     let (size, store) = (20, MemoryStore::default());
-    let cards: Vec<Card> = (0..size).map(|rank| card(rank, size, 1)).collect();
+    let infos: Vec<PeerInfo> = (0..size).map(|rank| info(rank, size, 1)).collect();
     on_threads(0..size, |rank| {
-        let (own, mut store) = (&cards[rank as usize], store.clone());
+        let (own, mut store) = (&infos[rank as usize], store.clone());
         if rank != 1 {
             let roster = join(&mut store, rank, own, Duration::from_millis(300), &mut patient);
-            return assert_eq!(roster.unwrap().cards().unwrap(), cards);
+            return assert_eq!(roster.unwrap().infos().unwrap(), infos);
         }
         let (mut keys, mut watch) = (Keys { store: &mut store, prefix: "tpu_dist" }, patient);
         let mut wait = Wait::new(&mut watch, DEADLINE);
         let attempt: Attempt = keys.await_value(Key::Epoch, &mut wait).unwrap();
-        let child: Entry = keys.await_value(Key::Card(&attempt, 18), &mut wait).unwrap();
+        let child: Entry = keys.await_value(Key::PeerInfo(&attempt, 18), &mut wait).unwrap();
         let mut stream =
             std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, child.relay_port.unwrap())).unwrap();
         io::Write::write_all(&mut stream, &[7; 8192]).unwrap();
-        keys.set(Key::Card(&attempt, 1), &Entry { card: own.clone(), relay_port: Some(1) }).unwrap();
+        keys.set(Key::PeerInfo(&attempt, 1), &Entry { info: own.clone(), relay_port: Some(1) }).unwrap();
     });
 }
 
 #[test]
 fn ranks_that_cannot_work_together_all_say_why() {
-    type Change = fn(&mut Card);
+    type Change = fn(&mut PeerInfo);
     let changes: [(Change, &str); 3] = [
-        (|card| card.size += 1, "expects 2"),
-        (|card| card.has_secret = false, "TPU_DIST_JOB_SECRET"),
-        (|card| card.process.network.push('x'), "only a loopback address"),
+        (|info| info.size += 1, "expects 2"),
+        (|info| info.has_secret = false, "TPU_DIST_JOB_SECRET"),
+        (|info| info.process.network.push('x'), "only a loopback address"),
     ];
     for (change, words) in changes {
         let store = MemoryStore::default();
         on_threads(0..20, |rank| {
-            let mut own = card(rank, 20, 1);
+            let mut own = info(rank, 20, 1);
             if rank == 19 {
                 change(&mut own);
             }
@@ -216,7 +216,7 @@ fn ranks_that_cannot_work_together_all_say_why() {
 fn another_version_in_the_store_is_named_and_rank_0_replaces_it() {
     let mut store = MemoryStore::default();
     store.set("tpu_dist/epoch", &[1; 33]).unwrap();
-    let error = join(&mut store, 1, &card(1, 2, 1), DEADLINE, &mut patient).map(drop).unwrap_err();
+    let error = join(&mut store, 1, &info(1, 2, 1), DEADLINE, &mut patient).map(drop).unwrap_err();
     assert!(error.to_string().contains("the same version of tpu-dist"), "{error}");
-    assert!(join(&mut store, 0, &card(0, 1, 1), DEADLINE, &mut patient).is_ok());
+    assert!(join(&mut store, 0, &info(0, 1, 1), DEADLINE, &mut patient).is_ok());
 }

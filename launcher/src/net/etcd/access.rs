@@ -61,7 +61,7 @@ impl EtcdAccess {
             tls: https.then(|| tls(etcd)).transpose()?,
             login,
             prefix: etcd.prefix.as_deref().unwrap_or("/tpurun").trim_end_matches('/').to_owned(),
-            ttl: etcd.ttl.unwrap_or(conf.patience()),
+            ttl: etcd.ttl.unwrap_or(conf.keep_alive_timeout()),
             request_timeout: conf.heartbeat_timeout,
         })
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Coordinator, Duty, Host, Output, Phase};
-use crate::rendezvous::{Conn, Contact, Hello, Order, Seat, Time, Verdict, roster};
+use crate::rendezvous::{Conn, Contact, Hello, Order, Position, Time, Verdict, roster};
 use crate::text::count;
 
 impl Coordinator {
@@ -25,7 +25,7 @@ impl Coordinator {
         if let Some(verdict) = self.resume(job).or_else(|| self.objection(&hello, &contact, job)) {
             self.send(conn, Order::Finish(verdict));
         } else if !self.is_over() {
-            if let (Seat::Fixed { slice, index }, 0) = (&hello.seat, self.ledger.attempts) {
+            if let (Position::Fixed { slice, index }, 0) = (&hello.position, self.ledger.attempts) {
                 self.claims.insert((slice.clone(), *index), conn);
             }
             self.conns_by_id.insert(hello.id, conn);
@@ -92,10 +92,12 @@ impl Coordinator {
             ));
         }
         // Later, a second claim is a replacement, which waits until the first host is lost.
-        let (Seat::Fixed { slice, index }, 0) = (&hello.seat, self.ledger.attempts) else { return None };
+        let (Position::Fixed { slice, index }, 0) = (&hello.position, self.ledger.attempts) else {
+            return None;
+        };
         let rival =
             self.hosts.get(self.claims.get(&(slice.clone(), *index))?).filter(|rival| !rival.leaving)?;
-        let seat = match slice {
+        let position = match slice {
             (number, name) if name.is_empty() => format!(
                 "node rank {}",
                 u64::from(*number) * u64::from(self.rules.slice_hosts) + u64::from(*index)
@@ -103,7 +105,7 @@ impl Coordinator {
             (_, name) => format!("worker {index} of slice {name}"),
         };
         Some(format!(
-            "{} and {name} both claim to be {seat}: give each host its own --node-rank or TPU_WORKER_ID",
+            "{} and {name} both claim to be {position}: give each host its own --node-rank or TPU_WORKER_ID",
             rival.label()
         ))
     }

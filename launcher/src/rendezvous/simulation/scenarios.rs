@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use super::*;
 
-const ANYWHERE: Seat = Seat::Free { hint: None };
+const ANYWHERE: Position = Position::Free { hint: None };
 
-fn seat(slice: u32, index: u32) -> Seat {
-    Seat::Fixed { slice: (slice, String::new()), index }
+fn position(slice: u32, index: u32) -> Position {
+    Position::Fixed { slice: (slice, String::new()), index }
 }
 
 impl World {
@@ -58,10 +58,10 @@ fn a_job_shrinks_and_grows_by_whole_slices_in_physical_order() {
     let mut world = World::new(1, 2, 4);
     (world.rules.slice_hosts, world.work) = (2, secs(300));
     for (slice, index) in [(1, 1), (0, 1), (1, 0), (0, 0)] {
-        world.add(Time::ZERO, seat(slice, index));
+        world.add(Time::ZERO, position(slice, index));
     }
     world.fault(20, 3, Fault::PowerOff);
-    world.add(secs(150), seat(0, 0));
+    world.add(secs(150), position(0, 0));
     world.run();
     let ranks = |host: usize| world.hosts[host].history.iter().map(|at| at.first_rank).collect::<Vec<_>>();
     assert_eq!(world.attempts(0), [(4, 0), (2, 1), (4, 1)]);
@@ -86,7 +86,7 @@ fn a_job_outlives_as_many_hosts_as_it_may_lose_workers() {
         for (limit, attempts, reason) in [(4, 1, "the job succeeded without ranks 8, 9, 10, 11"), (3, 2, "")]
         {
             let mut world = World::new(1, 2, 3);
-            (0..3).for_each(|host| _ = world.add(Time::ZERO, seat(host, 0)));
+            (0..3).for_each(|host| _ = world.add(Time::ZERO, position(host, 0)));
             world.rules.max_lost_workers = limit;
             world.fault(10, 2, fault);
             world.run();
@@ -111,8 +111,8 @@ fn a_successor_keeps_the_count_and_a_latecomer_gets_the_verdict() {
 fn a_wait_names_the_absent_and_ends() {
     let mut world = World::new(1, 4, 4);
     world.rules.names = ["a", "b", "c", "d"].map(String::from).into();
-    world.add(Time::ZERO, seat(0, 0));
-    world.add(Time::ZERO, seat(2, 0));
+    world.add(Time::ZERO, position(0, 0));
+    world.add(Time::ZERO, position(2, 0));
     world.run();
     let absent = "waiting for node rank 1 (b), node rank 3 (d)";
     assert_eq!(world.hosts[1].said[0], absent);
@@ -143,7 +143,7 @@ fn random_faults_never_overlap_attempts_or_split_ranks() {
         world.rules.max_lost_workers = if seed % 5 == 0 { 4 } else { 0 };
         for host in 0..most + random.below(3) as u32 {
             let place =
-                if seed % 3 == 0 { seat(host % most / per_slice, host % per_slice) } else { ANYWHERE };
+                if seed % 3 == 0 { position(host % most / per_slice, host % per_slice) } else { ANYWHERE };
             world.add(secs(if host < most { random.below(8) } else { 20 + random.below(60) }), place);
         }
         for _ in 0..1 + random.below(5) {
@@ -185,7 +185,7 @@ fn large_job(hosts: u32) -> World {
     (world.rules.slice_hosts, world.work) = (16, secs(5));
     for host in 0..hosts {
         let at = Time::from_millis(if host == 0 { 0 } else { world.random.below(1000) });
-        world.add(at, seat(host / 16, host % 16));
+        world.add(at, position(host / 16, host % 16));
     }
     world.fault(3, 5, Fault::WorkerFails);
     world.run();

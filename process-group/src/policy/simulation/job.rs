@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::proto::{Event, Node, Tree};
-use tpu_dist_control_plane::{Digest, Offer, Seat, Verdict, partition_digest};
+use tpu_dist_control_plane::{Digest, GroupCall, Offer, Verdict, partition_digest};
 use tpu_dist_fabric::TICK;
 
 use super::programs::{GRACE, GroupId, Op, Program};
@@ -315,7 +315,7 @@ impl Job {
             _ => unreachable!(),
         };
         let Some(decision) = decision else { return self.refused(rank, index, &op) };
-        let seat = |(place, &group): (usize, &GroupId)| Seat {
+        let group_call = |(place, &group): (usize, &GroupId)| GroupCall {
             group: group.to_string().into(),
             members: self.program.groups[group].0.clone(),
             call: own[&group].1 + 1,
@@ -326,8 +326,8 @@ impl Job {
             },
             assumed: (decision.action == Action::Post).then(|| assumed.as_ref().unwrap()[place]),
         };
-        let seats = groups.iter().enumerate().map(seat).collect();
-        let offer = Offer { module: decision.module, seats, label: "".into(), site: "".into() };
+        let group_calls = groups.iter().enumerate().map(group_call).collect();
+        let offer = Offer { module: decision.module, group_calls, label: "".into(), site: "".into() };
         let gives_up = self.now + decision.grace().unwrap_or(HANG);
         if !self.ranks[rank].has_order {
             self.schedule(gives_up, rank, Input::Wake);
@@ -371,7 +371,7 @@ impl Job {
             Wait::Order(asking, _) if self.ranks[rank].has_order => Ok(self.offer(rank, index, asking)),
             Wait::Order(asking, gives_up) if gives_up <= self.now => {
                 self.on_node(rank, |node, now| {
-                    node.handle_decline(index as u64, &asking.offer.seats[0], now)
+                    node.handle_decline(index as u64, &asking.offer.group_calls[0], now)
                 });
                 self.ranks[rank].threads[index].verdict = None;
                 Ok(self.conclude(rank, index, *asking, Verdict::Host { reason: String::new() }))

@@ -34,7 +34,7 @@ pub(super) trait Float:
 }
 
 /// A stored float. Narrowing rounds to the nearest value, ties to even.
-pub(super) trait Lane: Copy {
+pub(super) trait Element: Copy {
     type Wide: Float;
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
@@ -48,7 +48,7 @@ macro_rules! float {
             #[inline(always)]
             fn is_nan(self) -> bool { <$t>::is_nan(self) }
         }
-        impl Lane for $t {
+        impl Element for $t {
             type Wide = Self;
             #[inline(always)]
             fn widen(self) -> Self { self }
@@ -63,7 +63,7 @@ float!(f32 f64);
 #[repr(transparent)]
 pub(super) struct Bf16(u16);
 
-impl Lane for Bf16 {
+impl Element for Bf16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -108,7 +108,7 @@ fn encode(magnitude: f32, fraction: u32, bias: i32) -> u32 {
 #[repr(transparent)]
 pub(super) struct F16(u16);
 
-impl Lane for F16 {
+impl Element for F16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -145,7 +145,7 @@ impl<const FRACTION: u32, const UZ: bool> Fp8<FRACTION, UZ> {
     };
 }
 
-impl<const FRACTION: u32, const UZ: bool> Lane for Fp8<FRACTION, UZ> {
+impl<const FRACTION: u32, const UZ: bool> Element for Fp8<FRACTION, UZ> {
     type Wide = f32;
 
     fn widen(self) -> f32 {

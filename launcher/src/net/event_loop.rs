@@ -32,13 +32,13 @@ enum Event {
 
 /// Where connections are handed to a running coordinator.
 #[derive(Clone)]
-pub struct Desk {
+pub struct EventLoop {
     events: mpsc::Sender<Event>,
     identity: Arc<(JobKey, String)>,
 }
 
 /// A coordinator's ties to etcd.
-pub struct Tenure {
+pub struct Lease {
     /// It may act until then.
     pub until: watch::Receiver<Instant>,
     pub save: watch::Sender<Option<Ledger>>,
@@ -46,21 +46,21 @@ pub struct Tenure {
     pub saved: mpsc::UnboundedReceiver<u32>,
 }
 
-impl Desk {
-    /// The future runs the coordinator, whose clock must start now, until it is over or its tenure ends.
+impl EventLoop {
+    /// The future runs the coordinator, whose clock must start now, until it is over or its lease ends.
     /// `python` makes the report on a job that fails.
     pub fn new(
         coordinator: Coordinator,
         meeting: &Meeting,
-        tenure: Option<Tenure>,
+        lease: Option<Lease>,
         python: Option<PathBuf>,
     ) -> (Self, impl Future<Output = ()> + use<>) {
         let (events, inbox) = mpsc::channel(1024);
-        let desk = Self {
+        let event_loop = Self {
             events: events.clone(),
             identity: Arc::new((meeting.key.clone(), meeting.run_id.clone())),
         };
-        (desk, serve(coordinator, events, inbox, tenure, python))
+        (event_loop, serve(coordinator, events, inbox, lease, python))
     }
 
     pub fn receive(&self, stream: Box<dyn Transport>, peer: IpAddr) {
@@ -81,7 +81,7 @@ async fn serve(
     mut coordinator: Coordinator,
     events: mpsc::Sender<Event>,
     mut inbox: mpsc::Receiver<Event>,
-    mut tenure: Option<Tenure>,
+    mut lease: Option<Lease>,
     python: Option<PathBuf>,
 ) {
     let start = Instant::now();
@@ -90,7 +90,7 @@ async fn serve(
     let (mut outboxes, mut relays) = (HashMap::<Conn, mpsc::Sender<Order>>::new(), JoinSet::new());
     let (mut next_conn, mut refused) = (0.., HashSet::new());
     while !coordinator.is_over() {
-        let saved = async { tenure.as_mut()?.saved.recv().await };
+        let saved = async { lease.as_mut()?.saved.recv().await };
         tokio::select! {
             Some(event) = inbox.recv() => match event {
                 Event::Opened(channel) => {
@@ -119,11 +119,11 @@ async fn serve(
             _ = ticks.tick() => coordinator.handle_tick(start.elapsed()),
         }
         // Once the lease may have run out, not even a pong leaves, as it would prolong a member's own.
-        if tenure.as_ref().is_some_and(|tenure| Instant::now() >= *tenure.until.borrow()) {
+        if lease.as_ref().is_some_and(|lease| Instant::now() >= *lease.until.borrow()) {
             return say("this host's lease in etcd has run out, so it no longer coordinates the job");
         }
         while let Some(output) = coordinator.poll_output() {
-            match (output, &tenure) {
+            match (output, &lease) {
                 (Output::Send(conn, order), _) => {
                     if outboxes.get(&conn).is_some_and(|outbox| outbox.try_send(order).is_err()) {
                         outboxes.remove(&conn);
@@ -137,11 +137,11 @@ async fn serve(
                     });
                 }
                 (Output::Close(conn), _) => _ = outboxes.remove(&conn),
-                (Output::Save(ledger), Some(tenure)) => _ = tenure.save.send_replace(Some(ledger)),
+                (Output::Save(ledger), Some(lease)) => _ = lease.save.send_replace(Some(ledger)),
                 (Output::Save(ledger), None) => coordinator.handle_saved(ledger.attempts),
             }
         }
     }
-    drop((outboxes, inbox, tenure));
+    drop((outboxes, inbox, lease));
     while relays.join_next().await.is_some() {}
 }

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tpu_dist_store::Server;
 
 use super::channel::MAGIC;
-use super::desk::Desk;
+use super::event_loop::EventLoop;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: u32 = 65_535;
@@ -22,7 +22,7 @@ pub fn open(
     only: Option<IpAddr>,
     port: u16,
     store: Server,
-    desk: watch::Receiver<Option<Desk>>,
+    event_loop: watch::Receiver<Option<EventLoop>>,
 ) -> io::Result<u16> {
     let listener = match only {
         Some(addr) => listen(addr, port)?,
@@ -33,7 +33,7 @@ pub fn open(
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(direct(stream, store.clone(), desk.clone()))),
+                Ok((stream, _)) => drop(tokio::spawn(direct(stream, store.clone(), event_loop.clone()))),
                 // Out of descriptors, most likely. The backlog holds the caller meanwhile.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
@@ -53,15 +53,19 @@ fn listen(addr: IpAddr, port: u16) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-async fn direct(stream: TcpStream, store: Server, desk: watch::Receiver<Option<Desk>>) -> io::Result<()> {
+async fn direct(
+    stream: TcpStream,
+    store: Server,
+    event_loop: watch::Receiver<Option<EventLoop>>,
+) -> io::Result<()> {
     let mut first = [0];
     tokio::time::timeout(FIRST_BYTE_TIMEOUT, stream.peek(&mut first)).await??;
     if first[0] != MAGIC[0] {
         store.serve_client(stream).await;
-    } else if let Some(desk) = &*desk.borrow() {
+    } else if let Some(event_loop) = &*event_loop.borrow() {
         stream.set_nodelay(true)?;
         let peer = stream.peer_addr()?.ip().to_canonical();
-        desk.receive(Box::new(stream), peer);
+        event_loop.receive(Box::new(stream), peer);
     }
     Ok(())
 }

@@ -34,12 +34,12 @@ struct State {
 }
 
 #[derive(Default)]
-struct Lane {
+struct PeerQueue {
     state: Mutex<State>,
     has_work: Condvar,
 }
 
-impl Lane {
+impl PeerQueue {
     fn work(&self) {
         let mut state = self.state.lock();
         loop {
@@ -58,14 +58,14 @@ impl Lane {
 }
 
 #[derive(Default)]
-pub(super) struct Lanes(Mutex<HashMap<WorldRank, Arc<Lane>>>);
+pub(super) struct PeerQueues(Mutex<HashMap<WorldRank, Arc<PeerQueue>>>);
 
-impl Lanes {
+impl PeerQueues {
     pub fn run(&self, peer: WorldRank, task: Task) {
-        let lane = self.0.lock().entry(peer).or_default().clone();
-        let mut state = lane.state.lock();
+        let queue = self.0.lock().entry(peer).or_default().clone();
+        let mut state = queue.state.lock();
         if state.idle <= state.tasks.len() && state.threads < WIDTH {
-            let own = lane.clone();
+            let own = queue.clone();
             match std::thread::Builder::new().name("tpu-dist-transfer".into()).spawn(move || own.work()) {
                 Ok(_) => state.threads += 1,
                 Err(error) if state.threads == 0 => {
@@ -76,7 +76,7 @@ impl Lanes {
             }
         }
         state.tasks.push_back(task);
-        lane.has_work.notify_one();
+        queue.has_work.notify_one();
     }
 }
 
