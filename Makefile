@@ -28,7 +28,7 @@ ifeq ($(MAKELEVEL),0)
 endif
 
 .PHONY: setup python-packages crates build demo demo-setup demo-packages demo-crates lint \
-	test test-core test-tools test-quick quick-python quick-rust test-long test-libtpu libtpu \
+	test test-core test-tools test-quick quick-python quick-rust test-long test-seeds test-libtpu libtpu \
 	bench wheel check-wheel check-demo check-git-install check-serving faults lock
 
 # An optimized build is never replaced by the demo's.
@@ -128,9 +128,11 @@ quick-rust:
 	$(RUST_TESTS) --lib -- --skip $(ALONE) $(LABEL)
 	$(PYTEST) $(QUICK_LAUNCHER_TESTS:%=tests/launcher/test_%.py) $(LABEL)
 
-# One at a time: the job of 128 ranks needs the whole machine to meet its timeouts.
 test-long: setup
+	scripts/system-packages.sh test
 	$(PYTEST) -m long
+
+test-seeds: setup
 	SEEDS=100000 $(CARGO) test --quiet --release --locked $(CRATES) --lib policy::simulation
 
 # No other target asks for libtpu. With TPU_DIST_TEST_ALL=1, every module is compiled for every target.

@@ -189,7 +189,8 @@ def test_ending_a_stuck_process_can_be_switched_off():
 
 
 def test_unequal_splits_beside_a_rank_that_gave_none_say_what_to_do():
-    assert "Give the split sizes on every rank" in failed_job("uneven_beside_no_sizes")
+    output = failed_job("uneven_beside_no_sizes", TPU_DIST_SUBGROUPS="lockstep")
+    assert "Give the split sizes on every rank" in output, output
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
-"""128 real processes as 32 hosts, with few file descriptors."""
+"""128 real processes as 32 hosts, with few file descriptors; and ranks on a machine that is too busy."""
 
+import os
 import resource
+import signal
+import time
 from datetime import timedelta
 
 import fault_programs
@@ -50,3 +53,31 @@ def pod():
 @pytest.mark.long
 def test_they_train_save_a_checkpoint_and_diagnose_a_stall(forkers):
     forkers["cpu"].run(pod)
+
+
+def throttled(in_a_chain):
+    """Rank 3 never comes. Rank 2 waits with the rest, and gets no processor just as rank 0 times out."""
+
+    def main(job, rank):
+        dist.barrier()
+        if rank == 3:
+            return None
+        work = dist.irecv(torch.ones(1), rank + 1) if in_a_chain else dist.barrier(async_op=True)
+        job.post(f"waits-{rank}")
+        with pytest.raises(tpu_dist.CollectiveTimeoutError) as caught:
+            work.wait(timedelta(seconds=5 if rank == 0 else 60))
+        return caught.value.ranks, str(caught.value)
+
+    with Job(main, [0, 0, 1, 1]) as job:
+        job.fetch("waits-0")
+        time.sleep(4.5)
+        os.kill(job.pids[2], signal.SIGSTOP)
+        time.sleep(3)
+        os.kill(job.pids[2], signal.SIGCONT)
+        for ranks, text in job.results([0, 1, 2]):
+            assert ranks == [3] and "frozen" not in text, text
+
+
+@pytest.mark.parametrize("in_a_chain", [False, True], ids=["collective", "messages"])
+def test_a_rank_that_is_slow_to_answer_is_not_blamed(forkers, in_a_chain):
+    forkers["cpu"].run(throttled, in_a_chain)

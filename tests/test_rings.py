@@ -1,6 +1,9 @@
 """Groups that no module can serve, whose collectives run as rings of transfers."""
 
 import copy
+import os
+import re
+import signal
 import time
 import warnings
 from datetime import timedelta
@@ -9,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import tpu_dist
+from forked import Job
 from pool import fresh_world
 from reference import COMPLEX, MOVING, OPS, REDUCING, Case, is_meaningful, values
 from test_collectives import counted
@@ -40,6 +44,18 @@ ARITHMETIC = [
     for op in ops
     if is_meaningful(op, dtype)
 ]
+UNEVEN = [
+    Case(name, dtype, shape, op, uneven=True)
+    for name, dtype, shape, op in [
+        ("reduce_scatter", torch.int64, (1, 3), "AVG"),
+        ("reduce_scatter", torch.float16, (1,), "PREMUL_SUM"),
+        ("reduce_scatter", COMPLEX[0], (1, 2), "SUM"),
+        ("all_to_all_single", torch.float64, (1, 3), "SUM"),
+        ("all_to_all", torch.bool, (1,), "SUM"),
+        ("all_gather", COMPLEX[0], (1, 2), "SUM"),
+        ("gather", torch.float8_e4m3fn, (1, 2), "SUM"),
+    ]
+]
 
 
 def on_three(cases):
@@ -50,13 +66,60 @@ def on_three(cases):
         return rings(), staged()
 
 
-@pytest.mark.parametrize("cases", [KINDS, ARITHMETIC], ids=["kinds", "arithmetic"])
+@pytest.mark.parametrize("cases", [KINDS, ARITHMETIC, UNEVEN], ids=["kinds", "arithmetic", "uneven"])
 def test_a_ring_gives_what_one_process_does(ranks, cases):
     assert ranks.run(on_three, cases) == [(len(cases) * (rank != 1), 0) for rank in range(4)]
 
 
 def large(rank, *seed):
     return values(torch.float32, (130, 130), rank, *seed)
+
+
+def swap_rows(rank, group, rows, step):
+    """`rows[sender][receiver]`. It gives the call's work, its output, and what that should be."""
+    sent = [values(torch.float32, (sum(rows[each]), 130), each, step) for each in range(3)]
+    parts = [sent[each].split(rows[each])[rank] for each in range(3)]
+    output, wanted = torch.empty(sum(map(len, parts)), 130, device="tpu"), torch.cat(parts)
+    splits = [len(part) for part in parts], rows[rank]
+    return dist.all_to_all_single(output, sent[rank].to("tpu"), *splits, group, True), output, wanted
+
+
+def skewed():
+    from unittest import mock
+
+    from tpu_dist import _operands
+
+    with (
+        fresh_world() as rank,
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(_operands, "_select", side_effect=AssertionError("an index on the host")),
+    ):
+        group, compiles = own_group([[0, 1, 2], [3]]), []
+        # The last sizes are all new, and are made of the octal digits of the earlier ones.
+        for step, (one, other) in enumerate(
+            [(0o321, 0o112), (0o312, 0o121), (0o322, 0o111)][: 3 * (rank < 3)]
+        ):
+            rows = [[one, other, 0], [0, one, other], [other, 0, one]]
+            moved, compiled = counted("transferred_bytes"), counted("modules_compiled")
+            work, output, wanted = swap_rows(rank, group, rows, step)
+            work.wait()
+            assert torch.equal(output.cpu(), wanted) and moved() == other * 130 * 4
+            compiles.append(compiled())
+        if rank < 3:
+            rows, moved = [200, 0, 3], counted("transferred_bytes")
+            parts = [
+                [values(torch.float32, (count, 130), each, count) for count in rows] for each in range(3)
+            ]
+            output = torch.empty(rows[rank], 130, device="tpu")
+            dist.reduce_scatter(output, [part.to("tpu") for part in parts[rank]], group=group)
+            assert torch.equal(output.cpu(), sum(each[rank] for each in parts))
+            assert moved() == (sum(rows) - rows[rank]) * 130 * 4
+        return compiles
+
+
+def test_uneven_parts_travel_with_no_padding_and_new_sizes_compile_nothing(ranks):
+    for first, _, last in ranks.run(skewed)[:3]:
+        assert first > 0 == last
 
 
 def routes(transfers):
@@ -104,7 +167,7 @@ def test_overlapping_groups_need_no_common_order(ranks):
     assert ranks.run(overlapping) == [3, 6, 6, 3]
 
 
-def behind_a_launch():
+def behind_a_launch(is_uneven):
     """Rank 0's device waits for the others in a collective of the world, and they for it in the ring."""
     with fresh_world() as rank, warnings.catch_warnings(action="ignore"):
         group, one, x = (
@@ -113,23 +176,28 @@ def behind_a_launch():
             large(rank)[:129].repeat(2, 1).to("tpu"),
         )
         dist.all_reduce(one)
-        staged, y = counted("staged_bytes"), torch.empty(86, 130, device="tpu")
+        staged, outputs = counted("staged_bytes"), [torch.empty(86, 130, device="tpu")]
         time.sleep(0.3 * (rank > 0))
-        if rank < 3:
-            work = dist.reduce_scatter_single(y, x, group=group, async_op=True)
+        if rank < 3 and is_uneven:
+            parts = [large(each)[:rows] for each, rows in enumerate([3, 0, 130])]
+            outputs, wanted = [torch.empty(part.shape, device="tpu") for part in parts], torch.cat(parts)
+            work = dist.all_gather(outputs, parts[rank].to("tpu"), group, async_op=True)
+        elif rank < 3:
+            work = dist.reduce_scatter_single(outputs[0], x, group=group, async_op=True)
+            wanted = sum(map(large, range(3)))[:129].repeat(2, 1).chunk(3)[rank]
         if rank in (1, 2):
             work.wait()
         dist.all_reduce(one)
         assert one.item() == 16
         if rank < 3:
             work.wait()
-            wanted = sum(map(large, range(3)))
-            assert torch.equal(y.cpu(), wanted[:129].repeat(2, 1).chunk(3)[rank])
+            assert torch.equal(torch.cat(outputs).cpu(), wanted)
         return staged() > 0
 
 
-def test_a_ring_that_would_queue_behind_a_waiting_launch_takes_the_host(ranks):
-    assert ranks.run(behind_a_launch) == [True, True, True, False]
+@pytest.mark.parametrize("is_uneven", [False, True])
+def test_a_ring_that_would_queue_behind_a_waiting_launch_takes_the_host(ranks, is_uneven):
+    assert ranks.run(behind_a_launch, is_uneven) == [True, True, True, False]
 
 
 def retired_meanwhile(folder):
@@ -163,6 +231,42 @@ def mismatched(folder):
 
 def test_members_whose_sizes_choose_different_routes_are_a_mismatch(ranks, tmp_path):
     ranks.run(mismatched, tmp_path)
+
+
+def killed_in_a_ring():
+    def main(job, rank):
+        from tpu_dist._core import virtual
+
+        # The other slice's ranks make no such call, so it is a ring.
+        group, x = dist.new_group([0, 1]), large(rank).to("tpu")
+        if rank > 1:
+            return None
+        dist.all_reduce(x, group=group)
+        assert tpu_dist.stats()["ring_calls"] == 1
+        if rank == 1:
+            virtual.stall_transfers()
+            dist.all_reduce(x, group=group, async_op=True)
+            # Its first block has come, so the ring is under way.
+            job.fetch("sent")
+            os.kill(os.getpid(), signal.SIGKILL)
+        moved = counted("transferred_bytes")
+        work, deadline = dist.all_reduce(x, group=group, async_op=True), time.monotonic() + 60
+        while not moved():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        job.post("sent")
+        with pytest.raises(tpu_dist.PeerLostError) as caught:
+            work.wait()
+        assert torch.equal((x + 1).cpu(), large(0) + large(1) + 1)
+        return caught.value.ranks, str(caught.value)
+
+    with Job(main, [0, 0, 1, 1], TPU_DIST_VOTE_GRACE="0.2") as job:
+        ((ranks, text),) = job.results([0])
+        assert ranks == [1] and re.search("all_reduce #2 .* rank 1 was killed", text), text
+
+
+def test_a_member_that_is_killed_during_a_ring_is_named_and_the_tensor_is_kept(forkers):
+    forkers["tpu"].run(killed_in_a_ring)
 
 
 WIDTH, ROWS, BATCHES = 192, 96, 4

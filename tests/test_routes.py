@@ -202,7 +202,7 @@ def swap(rank, step, group=None, splits=None, **options):
 
 
 def even_swaps(on_mesh):
-    with fresh_world(30) as rank:
+    with fresh_world(30, TPU_DIST_SUBGROUPS="vote" if on_mesh else "lockstep") as rank:
         group = tpu_dist.init_device_mesh("tpu", (2, 2), lockstep=True).get_group(1) if on_mesh else None
         store, parts = dist.distributed_c10d._get_default_store(), 2 if on_mesh else 4
         swap(rank, 0, group)[1].cpu()
@@ -219,5 +219,24 @@ def even_swaps(on_mesh):
 
 
 @pytest.mark.parametrize("on_mesh", [False, True])
-def test_a_known_even_all_to_all_waits_for_nobody_and_meets_equal_split_sizes(ranks, on_mesh):
+def test_a_promised_even_all_to_all_waits_for_nobody_and_meets_equal_split_sizes(ranks, on_mesh):
     ranks.run(even_swaps, on_mesh, timeout=60)
+
+
+def unequal_beside_none():
+    """Ranks 0 and 1 give and get two rows of everyone, as in the calls before. The other two do not."""
+    rows = [[2, 2, 2, 2], [2, 2, 2, 2], [2, 2, 3, 0], [2, 2, 1, 5]]
+    with fresh_world(30) as rank:
+        for step in range(3):
+            for _, output, wanted in (swap(rank, step), swap(rank, step)):
+                assert torch.equal(output.cpu(), wanted)
+            sent = [data(each, step, size=sum(rows[each])) for each in range(4)]
+            parts = [sent[each].split(rows[each])[rank] for each in range(4)]
+            output = torch.empty(sum(map(len, parts))).to("tpu")
+            splits = ([len(part) for part in parts], rows[rank]) if rank > 1 else ()
+            dist.all_to_all_single(output, sent[rank].to("tpu"), *splits)
+            assert torch.equal(output.cpu(), torch.cat(parts))
+
+
+def test_with_no_promise_an_all_to_all_without_splits_meets_unequal_ones(ranks):
+    ranks.run(unequal_beside_none, timeout=60)

@@ -246,3 +246,31 @@ def stalls_after_a_loss():
 
 def test_a_stall_is_still_diagnosed_once_rank_0_has_gone(forkers):
     forkers["cpu"].run(stalls_after_a_loss)
+
+
+def shrinks_into_a_failed_group(device):
+    """Rank 0 has shrunk, and has failed the smaller group for a second loss, before the others make it."""
+
+    def main(job, rank):
+        lose([3], device, rank)
+        lost = tpu_dist.lost_ranks()
+        job.post(f"heard-{rank}")
+        if rank == 2:
+            job.fetch("heard-0"), job.fetch("heard-1")
+            die()
+        if rank == 1:
+            job.fetch("failed")
+        dist.shrink_group(lost)
+        with pytest.raises(tpu_dist.PeerLostError, match="rank 2 "):
+            dist.all_reduce(torch.ones(1))
+        if rank == 0:
+            job.post("failed")
+        dist.shrink_group(tpu_dist.lost_ranks())
+        return members(device, rank)
+
+    with Job(main, HOSTS) as job:
+        assert job.results([0, 1]) == [[0, 1]] * 2
+
+
+def test_a_second_loss_is_raised_by_the_next_call_and_not_by_the_shrink(forkers, device):
+    forkers[device].run(shrinks_into_a_failed_group, device)

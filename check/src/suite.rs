@@ -68,8 +68,17 @@ fn others(size: usize) -> Vec<(String, Lowered)> {
         (RingStep::Finish, Op::AllReduce(ReduceOp::Avg), DType::I64),
         (RingStep::Join, Op::Broadcast, DType::BF16),
     ] {
-        let ring = Ring { op, input: TensorType::new(dtype, [8 * size + 1, 3]), size };
+        let ring = Ring { op, input: TensorType::new(dtype, [8 * size + 1, 3]), size, block_rows: None };
         all.push((format!("ring {step:?} {dtype}").to_lowercase(), Lowered::Ring(ring, step)));
+    }
+    for (step, op, dtype) in [
+        (RingStep::Take, Op::Broadcast, DType::BF16),
+        (RingStep::Begin, Op::Broadcast, DType::F64),
+        (RingStep::Put, Op::Broadcast, DType::BF16),
+        (RingStep::Finish, Op::AllReduce(ReduceOp::Avg), DType::F32),
+    ] {
+        let ring = Ring { op, input: TensorType::new(dtype, [20, 3]), size, block_rows: Some(7) };
+        all.push((format!("uneven ring {step:?} {dtype}").to_lowercase(), Lowered::Ring(ring, step)));
     }
     all
 }

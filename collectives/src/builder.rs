@@ -145,13 +145,26 @@ impl<'a> Builder<'a> {
 
     /// The same for blocks of `rows`. One that would pass the end of `x` starts earlier.
     pub fn rows_at(&mut self, x: &Value, index: &Value, rows: usize) -> Value {
+        let start = self.binary_with("multiply", index, &rows.to_string());
+        self.rows_from(x, &start, rows)
+    }
+
+    /// So many `rows` of `x`, from the row that the scalar `start` gives.
+    pub fn rows_from(&mut self, x: &Value, start: &Value, rows: usize) -> Value {
         let mut ty = x.ty.clone();
         ty.shape[0] = rows;
-        let start = self.binary_with("multiply", index, &ty.shape[0].to_string());
-        let zero = self.splat("0", &index.ty);
-        let mut operands = vec![x, &start];
+        let zero = self.splat("0", &start.ty);
+        let mut operands = vec![x, start];
         operands.resize(1 + ty.shape.len(), &zero);
         self.emit("dynamic_slice", &operands, &format!(" {{slice_sizes = {}}}", array(&ty.shape)), ty)
+    }
+
+    /// `x`, with `rows` in place of its own from row `start` on.
+    pub fn put_rows(&mut self, x: &Value, rows: &Value, start: &Value) -> Value {
+        let zero = self.splat("0", &start.ty);
+        let mut operands = vec![x, rows, start];
+        operands.resize(2 + x.ty.shape.len(), &zero);
+        self.emit("dynamic_update_slice", &operands, "", x.ty.clone())
     }
 
     /// Reduces the blocks of `x` to one. `identity` is the literal that `reducer` leaves alone.

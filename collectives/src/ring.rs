@@ -14,9 +14,12 @@ pub struct Ring {
     pub input: TensorType,
     /// The number of members.
     pub size: usize,
+    /// Where the parts are uneven: the rows of one block. `input` is then a buffer that holds parts back to back, and
+    /// a block's index is its first row.
+    pub block_rows: Option<usize>,
 }
 
-/// A module of a [`Ring`]. All but `Join` take the input first, and then an `i32[2]` that begins with a block's index.
+/// A module of a [`Ring`]. All but `Join` and `Begin` take the input first, and then an `i32[2]` that begins with a block's index.
 /// A last parameter is the [`Module::operand`], if there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RingStep {
@@ -28,6 +31,17 @@ pub enum RingStep {
     Finish,
     /// Makes the output of every member's block.
     Join,
+    /// For uneven parts. It takes a block and its index, and gives a buffer of zeros with that block in its place.
+    Begin,
+    /// For uneven parts. It also takes a block, and gives the buffer with that block in its place.
+    Put,
+}
+
+/// Adds the `i32[2]` parameter, and gives the index that it begins with.
+fn index_parameter(b: &mut Builder) -> Value {
+    let pair = b.parameter(TensorType::new(DType::I32, [2]));
+    let index = b.slice(&pair, 0, 0, 1);
+    b.reshape(&index, &[])
 }
 
 impl Ring {
@@ -44,6 +58,7 @@ impl Ring {
         match self.input.shape.first() {
             Some(&rows)
                 if self.op == Op::AllGather
+                    || self.block_rows.is_some()
                     || rows % self.size == 0
                     || may_overlap && rows >= 8 * self.size =>
             {
@@ -56,8 +71,14 @@ impl Ring {
     /// A finished block. If the rows do not divide among the members, the last blocks overlap those before them.
     pub fn block(&self) -> TensorType {
         let mut shape = self.rows();
-        shape[0] = if self.op == Op::AllGather { shape[0] } else { shape[0].div_ceil(self.size) };
+        let even = if self.op == Op::AllGather { shape[0] } else { shape[0].div_ceil(self.size) };
+        shape[0] = self.block_rows.unwrap_or(even);
         TensorType::new(self.input.dtype, shape)
+    }
+
+    /// What `Take` and `Fold` give, and so what travels to the next member.
+    pub fn travelling(&self) -> Result<TensorType, Error> {
+        Ok(self.reduction()?.map_or_else(|| self.block(), |op| self.partial(op)))
     }
 
     /// The module of one step.
@@ -70,6 +91,7 @@ impl Ring {
             collective.operand().filter(|each| matches!(each, Operand::Factor(_)) && step != RingStep::Join);
         let result = match step {
             RingStep::Join => self.join(&mut b),
+            RingStep::Begin | RingStep::Put => self.put(&mut b, step),
             _ => self.fold(&mut b, step, operand)?,
         };
         let outputs = vec![result.ty.clone()];
@@ -83,13 +105,13 @@ impl Ring {
 
     fn fold(&self, b: &mut Builder, step: RingStep, operand: Option<Operand>) -> Result<Value, Error> {
         let (dtype, op) = (self.input.dtype, self.reduction()?);
-        let (input, rank_and_root) =
-            (b.parameter(self.input.clone()), b.parameter(TensorType::new(DType::I32, [2])));
-        let index = b.slice(&rank_and_root, 0, 0, 1);
-        let index = b.reshape(&index, &[]);
+        let (input, index) = (b.parameter(self.input.clone()), index_parameter(b));
         let input = b.bitcast(&input, if op.is_some() { dtype } else { moved_as(dtype) });
         let rows = b.reshape(&input, &self.rows());
-        let block = b.rows_at(&rows, &index, self.block().shape[0]);
+        let block = match self.block_rows {
+            Some(count) => b.rows_from(&rows, &index, count),
+            None => b.rows_at(&rows, &index, self.block().shape[0]),
+        };
         let Some(op) = op else { return Ok(b.bitcast(&block, dtype)) };
 
         let is_integer_mean = op == ReduceOp::Avg && dtype.is_integer();
@@ -118,6 +140,21 @@ impl Ring {
             unscale(b, &sum, op, dtype)
         };
         Ok(b.convert(&result, dtype))
+    }
+
+    fn put(&self, b: &mut Builder, step: RingStep) -> Value {
+        let (dtype, bits) = (self.input.dtype, moved_as(self.input.dtype));
+        let (buffer, index, block);
+        if step == RingStep::Begin {
+            (block, index) = (b.parameter(self.block()), index_parameter(b));
+            buffer = b.splat(if bits.is_float() { "0.0" } else { "0" }, &TensorType::new(bits, self.rows()));
+        } else {
+            (buffer, index, block) =
+                (b.parameter(self.input.clone()), index_parameter(b), b.parameter(self.block()));
+        }
+        let (buffer, block) = (b.bitcast(&buffer, bits), b.bitcast(&block, bits));
+        let filled = b.put_rows(&buffer, &block, &index);
+        b.bitcast(&filled, dtype)
     }
 
     /// A partial result. That of an integer mean is the quotients, and then the remainders.

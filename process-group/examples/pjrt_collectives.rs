@@ -84,7 +84,7 @@ fn main() -> Result<()> {
         Collective { op: Op::AllReduce(ReduceOp::Avg), inputs: vec![TensorType::new(DType::F32, [size])] };
     for (name, constant) in [("equal graphs", 1), ("unequal graphs", rank)] {
         let mut graph = Graph::new(vec![format!("{mean:?}"), format!("constant {constant}")], 1, name);
-        let fused = route.run_graph(&mut graph, &[&group], |groups| {
+        let fused = route.run_graph(&mut graph, &[&group], Promise::None, |groups| {
             let program = route.executor().compile(&mean.lower(&groups[0])?)?;
             route.executor().run(&program, &[&upload(&route, &own)?])
         })?;

@@ -29,7 +29,6 @@ pub enum Error {
 /// An [`Error`] that has stopped a group, with its facts as fields. See [`Group::failure`](crate::Group::failure).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{error}")]
-#[non_exhaustive]
 pub struct Failure {
     /// What its calls fail with.
     pub error: Error,
@@ -53,6 +52,12 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::new(error, [])
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
     }
 }
 

@@ -23,6 +23,7 @@
 //! });
 //! ```
 
+mod backoff;
 mod call;
 mod device;
 mod diagnostics;
@@ -30,21 +31,25 @@ mod error;
 mod policy;
 mod runtime;
 mod settings;
+mod state;
 
 pub use call::packing::{Packing, Slot};
 pub use call::{Call, Item, Kind, Tensors};
-pub use device::{
-    DeviceRoute, Entered, Executor, Graph, Operands, Outcome, PjrtExecutor, Plan, Transfers, dump_module,
-    end_transfers,
-};
+pub use device::dump::dump_module;
+pub use device::executor::{Executor, Operands, Transfers};
+pub use device::graph::{Entered, Graph};
+pub use device::peer_queues::end_transfers;
+pub use device::pjrt::PjrtExecutor;
+pub use device::plan::{Outcome, Plan};
+pub use device::route::DeviceRoute;
 pub use diagnostics::report::report;
-pub use diagnostics::stats::stats;
 pub use diagnostics::status::status;
 pub use error::{Error, Failure, Result};
-pub use policy::routes::Promise;
+pub use policy::routes::{Promise, Retry};
 pub use runtime::group::Group;
 pub use runtime::host::Memory;
 pub use runtime::messages::Message;
 pub use runtime::work::Work;
 pub use runtime::world::World;
-pub use settings::{Frontend, Handshake, Settings, Subgroups};
+pub use settings::{Frontend, Handshake, Settings, Subgroups, TransferSizes};
+pub use state::stats::{count_staged, stats};

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+
+const STUCK_EXIT: Duration = Duration::from_secs(5);
 
 /// When ranks compare compiled graphs, and so whether their collectives may stay fused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,22 +32,20 @@ pub enum Subgroups {
 
 /// Which tensors go from device to device where no module can take them: `TPU_DIST_TRANSFERS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Transfers {
+pub enum TransferSizes {
+    /// Those over 64 KiB.
     Large,
+    /// All.
     All,
+    /// None.
     Host,
 }
 
-impl Transfers {
+impl TransferSizes {
     /// Up to this size a tensor is quicker through host memory, where it needs no descriptor.
-    pub const SMALL_BYTES: usize = 64 << 10;
+    pub(crate) const SMALL_BYTES: usize = 64 << 10;
 
-    pub fn from_environment() -> Result<Self> {
-        let choices = [("large", Self::Large), ("all", Self::All), ("host", Self::Host)];
-        Ok(choice("TPU_DIST_TRANSFERS", choices)?.unwrap_or(Self::Large))
-    }
-
-    pub fn are_for(self, bytes: usize) -> bool {
+    pub(crate) fn are_for(self, bytes: usize) -> bool {
         match self {
             Self::Large => bytes > Self::SMALL_BYTES,
             Self::All => bytes > 0,
@@ -83,6 +83,10 @@ pub struct Settings {
     pub handshake: Handshake,
     /// `TPU_DIST_SUBGROUPS`.
     pub subgroups: Subgroups,
+    /// `TPU_DIST_TRANSFERS`.
+    pub transfers: TransferSizes,
+    /// How long a device may be stuck after a fault before its process is ended, if it ever is: `TPU_DIST_STUCK_EXIT`.
+    pub stuck_exit: Option<Duration>,
     /// How long a vote waits for sibling groups that are merely late: `TPU_DIST_VOTE_GRACE`.
     pub vote_grace: Duration,
     /// After how much silence a rank on another machine is lost: `TPU_DIST_HEARTBEAT_TIMEOUT`.
@@ -102,6 +106,8 @@ impl Default for Settings {
             timeout: Duration::from_secs(30 * 60),
             handshake: Handshake::Off,
             subgroups: Subgroups::Vote,
+            transfers: TransferSizes::Large,
+            stuck_exit: Some(STUCK_EXIT),
             // Only siblings that show no sign of what they do are waited for this long, and only once.
             vote_grace: Duration::from_secs(10),
             // Outlasts a routing change or a host that swaps.
@@ -142,15 +148,13 @@ pub(crate) fn names_handshake() -> bool {
     variable("TPU_DIST_HANDSHAKE").is_some()
 }
 
-/// How long a device may be stuck after a fault before its process is ended, if it ever is.
+/// As [`Settings::stuck_exit`].
 pub(crate) fn stuck_exit() -> Result<Option<Duration>> {
     const NAME: &str = "TPU_DIST_STUCK_EXIT";
     if variable(NAME).is_some_and(|value| value == "0" || value.eq_ignore_ascii_case("off")) {
         return Ok(None);
     }
-    seconds(NAME, Duration::from_secs(5))
-        .map(Some)
-        .map_err(|error| Error::Invalid(format!("{error}, or off")))
+    seconds(NAME, STUCK_EXIT).map(Some).map_err(|error| Error::Invalid(format!("{error}, or off")))
 }
 
 impl Settings {
@@ -170,7 +174,11 @@ impl Settings {
             .map(|_| Compile);
         let subgroups =
             [("vote", Subgroups::Vote), ("lockstep", Subgroups::Lockstep), ("host", Subgroups::Host)];
+        let transfers =
+            [("large", TransferSizes::Large), ("all", TransferSizes::All), ("host", TransferSizes::Host)];
         Ok(Self {
+            transfers: choice("TPU_DIST_TRANSFERS", transfers)?.unwrap_or(defaults.transfers),
+            stuck_exit: stuck_exit()?,
             handshake: ours.or(cores.filter(|&stage| stage != Off)).or(fuses).unwrap_or(defaults.handshake),
             subgroups: choice("TPU_DIST_SUBGROUPS", subgroups)?.unwrap_or(defaults.subgroups),
             vote_grace: seconds("TPU_DIST_VOTE_GRACE", defaults.vote_grace)?,

@@ -218,7 +218,7 @@ impl Device {
                 fused.call1(py, (lists,))
             })
         };
-        let outcome = py.detach(|| self.0.run_graph_with(&mut graph.0.lock(), &groups, promise.0, fused));
+        let outcome = py.detach(|| self.0.run_graph(&mut graph.0.lock(), &groups, promise.0, fused));
         outcome.map_err(|error| raise_among(&groups, error))
     }
 
@@ -276,8 +276,19 @@ impl Graph {
         pg::Graph::count_split();
     }
 
-    fn differs(&self, py: Python) -> bool {
-        py.detach(|| self.0.lock().met_others())
+    fn retry(
+        &self,
+        py: Python,
+        groups: Vec<Py<Group>>,
+        is_lifted: bool,
+        can_be_halved: bool,
+    ) -> &'static str {
+        let groups: Vec<&pg::Group> = groups.iter().map(|group| &*group.get().0).collect();
+        match py.detach(|| self.0.lock().retry(&groups, is_lifted, can_be_halved)) {
+            pg::Retry::Lifted => "lifted",
+            pg::Retry::Halves => "halves",
+            pg::Retry::Skinny => "skinny",
+        }
     }
 
     fn explanation(&self, py: Python) -> Option<String> {

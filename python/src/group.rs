@@ -161,9 +161,9 @@ impl Group {
         self.check_result(py.detach(|| self.0.promise_lockstep()))
     }
 
-    fn mark_shrunk(&self, py: Python, excluded: Vec<u32>) -> PyResult<()> {
+    fn mark_shrunk(&self, py: Python, excluded: Vec<u32>) {
         let excluded: Vec<_> = excluded.into_iter().map(tpu_dist_collectives::WorldRank).collect();
-        self.check_result(py.detach(|| self.0.mark_shrunk(&excluded)))
+        py.detach(|| self.0.mark_shrunk(&excluded));
     }
 
     fn may_launch(&self, py: Python) -> PyResult<bool> {

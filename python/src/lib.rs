@@ -17,16 +17,13 @@ mod work;
 mod world;
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 
 use pyo3::prelude::*;
 
 /// This process's counters.
 #[pyfunction]
 fn stats() -> Vec<(&'static str, u64)> {
-    let staged = operands::STAGED_BYTES.load(Ordering::Relaxed);
-    let with_staged = |(name, count)| (name, if name == "staged_bytes" { count + staged } else { count });
-    tpu_dist_process_group::stats().into_iter().map(with_staged).collect()
+    tpu_dist_process_group::stats()
 }
 
 /// Ranks as messages name them, such as `ranks 0,2-5`.

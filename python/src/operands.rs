@@ -1,7 +1,5 @@
 //! A call's tensors, handed over for its route. The usual ones go as they are; `tpu_dist._operands` lays out the rest.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -13,12 +11,9 @@ use crate::tensors::{Places, Sides};
 
 type Object = Py<PyAny>;
 
-/// The bytes of `tpu` tensors that Python has copied to or from host memory.
-pub static STAGED_BYTES: AtomicU64 = AtomicU64::new(0);
-
 #[pyfunction]
 pub fn count_staged(bytes: u64) {
-    STAGED_BYTES.fetch_add(bytes, Ordering::Relaxed);
+    pg::count_staged(bytes);
 }
 
 pub fn slots<'py>(py: Python<'py>, packing: &Packing) -> PyResult<Bound<'py, PyList>> {
@@ -121,10 +116,6 @@ impl pg::Operands<Object> for Operands {
 
     fn destination(&mut self) -> Option<Box<dyn FnOnce(Vec<Object>) + Send>> {
         Some(Box::new(deliver(Python::attach(|py| self.object(py).ok().map(Bound::unbind))?)))
-    }
-
-    fn joins_parts(&self) -> bool {
-        true
     }
 
     fn stage(&mut self) -> pg::Result<Memory> {

@@ -70,7 +70,7 @@ impl Transfers<Object, Object> for CoreTransfers {
 #[pyfunction]
 pub fn lower_copy(dtype: &str, shape: Vec<usize>) -> PyResult<Description> {
     let found = DType::ALL.iter().find(|each| each.torch_name() == dtype).ok_or_else(|| invalid(dtype))?;
-    let alone = Ring { op: Op::AllGather, input: TensorType::new(*found, shape), size: 1 };
+    let alone = Ring { op: Op::AllGather, input: TensorType::new(*found, shape), size: 1, block_rows: None };
     Ok(describe(&alone.lower(RingStep::Join).map_err(invalid)?))
 }
 

@@ -46,7 +46,7 @@ impl World {
             folder.push(subfolder);
         }
         let (handshake, dump) = (format!("{:?}", settings.handshake).to_lowercase(), settings.dump.clone());
-        let inner = py.detach(|| pg::World::try_join(&mut store, join, settings)).map_err(raise_failure)?;
+        let inner = py.detach(|| pg::World::join(&mut store, join, settings)).map_err(raise_failure)?;
         Ok(Self { inner, handshake, dump, earlier_mismatches: mismatches_raised() })
     }
 

@@ -11,7 +11,7 @@ use crate::sim::Sim;
 
 const A_WHILE: Duration = Duration::from_millis(300);
 
-fn propose(sim: &mut Sim, members: [u32; 2], module: u8, call: u64, proposal: Proposal + Copy) {
+fn propose(sim: &mut Sim, members: [u32; 2], module: u8, call: u64, proposal: Proposal) {
     for rank in members {
         sim.on(rank, |node, now| node.handle_propose(0, &offer(module, [row(rank, call)]), proposal, now));
     }

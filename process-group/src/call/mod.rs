@@ -2,6 +2,7 @@
 
 pub mod packing;
 pub mod splits;
+pub mod uneven;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use tpu_dist_collectives::{DType, GroupRank, ReduceOp};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// An operation of `torch.distributed`, with its reduction and its root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,8 +2,8 @@
 
 use tpu_dist_collectives::{Collective, Op, TensorType};
 
-use crate::Kind;
 use crate::call::Checked;
+use crate::call::Kind;
 use crate::call::splits::Splits;
 
 /// One parameter of a module, and its result.
@@ -13,12 +13,22 @@ pub struct Slot {
     pub item: usize,
     /// The parameter's type. It holds the item's input parts, in order; zeros if the member has none.
     pub ty: TensorType,
-    /// If the parts differ in length, the number of elements that each is padded to, in the result too.
+    /// If the parts differ in length, the number of elements that each is padded to. The result is padded alike; or,
+    /// if it is one part, at its end. Parts that travel with no padding are given as one part on each side.
     pub width: Option<usize>,
     /// The elements in each part that this member gives.
     pub given: Vec<usize>,
     /// The elements in each part that it takes; none if it has no output.
     pub taken: Vec<usize>,
+}
+
+impl Slot {
+    /// An item with all its parts as one on each side, in a parameter of type `ty`.
+    pub(crate) fn joined(checked: &Checked, item: usize, ty: TensorType) -> Self {
+        let counts = &checked.counts[item];
+        let [given, taken] = [&counts.given, &counts.taken].map(|parts| vec![parts.iter().sum()]);
+        Self { item, width: Some(ty.count()), ty, given, taken }
+    }
 }
 
 /// How a call's tensors map to a module's parameters and results.
@@ -46,7 +56,7 @@ impl Packing {
     /// `layout` gives an item's shape for one part, and the width if that is padded.
     fn build(checked: &Checked, size: usize, layout: impl Fn(usize) -> (Vec<usize>, Option<usize>)) -> Self {
         let op = op(checked.call.kind);
-        let slot = |(index, (item, counts)): (usize, (&crate::Item, &crate::call::Counts))| {
+        let slot = |(index, (item, counts)): (usize, (&crate::call::Item, &crate::call::Counts))| {
             let (mut shape, width) = layout(index);
             if matches!(op, Op::ReduceScatter(_) | Op::Scatter | Op::AllToAll) {
                 shape.resize(shape.len().max(1), 1);

@@ -10,7 +10,7 @@ use tpu_dist_fabric::{Error, Region, Session};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::call::{Checked, count, digest};
-use crate::{Kind, Tensors};
+use crate::call::{Kind, Tensors};
 
 /// What the members learn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,9 +105,10 @@ const MERGES: [fn(u64, u64) -> u64; 10] = [
 fn summary(checked: &Checked, parts: &[Vec<Part>; 2], launched: bool) -> [u64; MERGES.len()] {
     let (item, given) = (&checked.call.items[0], &checked.counts[0].given);
     let (row, unsplit) = match (&item.input, &item.output) {
-        (Tensors::One(shape), Tensors::One(_)) if checked.call.kind == Kind::AllToAll => {
-            (given[0].min(count(shape.get(1..).unwrap_or(&[]))), Some(digest(shape) as u64))
-        }
+        (Tensors::One(shape), Tensors::One(_)) if checked.call.kind == Kind::AllToAll => (
+            gcd(given[0] as u64, count(shape.get(1..).unwrap_or(&[])) as u64) as usize,
+            Some(digest(shape) as u64),
+        ),
         (Tensors::Split(shape, _), _) => (count(&shape[1..]), None),
         (Tensors::List(shapes), _) if checked.call.kind == Kind::AllToAll => {
             let rows = shapes
@@ -196,7 +197,7 @@ mod tests {
     use tpu_dist_fabric::{Endpoint, Join, MemoryStore, Stall};
 
     use super::*;
-    use crate::{Call, Item};
+    use crate::call::{Call, Item};
 
     /// Each member's input and output.
     type Sides = [(Tensors, Tensors); 3];

@@ -7,22 +7,23 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tpu_dist_collectives::{DType, GroupRank, Module, Operand, TensorType};
 
-use super::Executor;
-use crate::diagnostics::stats::Counter;
-use crate::{Call, Result};
+use crate::call::Call;
+use crate::device::executor::Executor;
+use crate::error::Result;
+use crate::state::stats::Counter;
 
 /// How many compiled modules are kept, and how many operands: a shape or a factor may change at every step.
 const KEPT: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 type OperandKey = (Operand, [u8; 8]);
 
-pub(super) struct Compiled<P> {
+pub(crate) struct Compiled<P> {
     pub program: P,
     pub operand: Option<Operand>,
     pub outputs: Vec<TensorType>,
 }
 
-pub(super) struct Cache<E: Executor> {
+pub(crate) struct Cache<E: Executor> {
     pub executor: Arc<E>,
     /// By the digest of the collective and of the partition.
     programs: Mutex<LruCache<u128, Arc<Compiled<E::Program>>>>,

@@ -2,7 +2,9 @@
 
 use tpu_dist_collectives::{Module, TensorType};
 
-use crate::{Memory, Packing, Result};
+use crate::call::packing::Packing;
+use crate::error::Result;
+use crate::runtime::host::Memory;
 
 /// Compiles and runs modules on this process's one device, in the order of the calls.
 pub trait Executor: Send + Sync + 'static {
@@ -87,12 +89,6 @@ pub trait Operands<B> {
     /// Where a ring's results go, from any thread, once it has ended. With nowhere, the call waits for them.
     fn destination(&mut self) -> Option<Box<dyn FnOnce(Vec<B>) + Send>> {
         None
-    }
-
-    /// Whether `pack` takes an uneven all-to-all as one part on each side, which is all its parts, joined. No padding
-    /// is then sent. It must be the same on every rank.
-    fn joins_parts(&self) -> bool {
-        false
     }
 
     /// Whether the caller will at once wait for the call, with no timeout.

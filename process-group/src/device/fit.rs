@@ -5,13 +5,16 @@ use std::sync::Arc;
 use tpu_dist_collectives::{DType, Op, RaggedAllToAll, TensorType};
 use tpu_dist_control_plane::Gather;
 
-use super::{DeviceRoute, Executor};
-use crate::call::splits::{Splits, even_key};
-use crate::call::{Checked, digest};
-use crate::policy::routes::{Action, Rules, Signature};
-use crate::runtime::communicator::{Started, Turn};
-use crate::runtime::queue::CallQueue;
-use crate::{Error, Failure, Kind, Packing, Promise, Result, Slot};
+use crate::call::packing::{Packing, Slot};
+use crate::call::splits::{self, Splits, even_key};
+use crate::call::{Checked, Kind, digest};
+use crate::device::executor::Executor;
+use crate::device::route::DeviceRoute;
+use crate::error::{Error, Failure, Result};
+use crate::policy::routes::{Action, Promise, Rules, Signature};
+use crate::runtime::dispatch::exchange_splits;
+use crate::state::communicator::Turn;
+use crate::state::started::Started;
 
 /// Past this many even all-to-alls, a group's members swap the sizes of any new one every time.
 const MAX_EVEN: usize = 1024;
@@ -19,7 +22,7 @@ const MAX_EVEN: usize = 1024;
 const FLAG: u64 = 1 << 63;
 
 /// An all-to-all whose parts go as they are, by their offsets.
-pub(super) struct Ragged {
+pub(crate) struct Ragged {
     /// The elements in a row.
     row: usize,
     /// How many rows the input and the output are padded to. No padding is sent.
@@ -43,26 +46,24 @@ impl Ragged {
     }
 
     fn packing(&self, checked: &Checked) -> Packing {
-        let (ty, counts) = (self.ty(checked), &checked.counts[0]);
-        let [given, taken] = [&counts.given, &counts.taken].map(|parts| vec![parts.iter().sum()]);
-        Packing { op: Op::AllToAll, slots: vec![Slot { item: 0, width: Some(ty.count()), ty, given, taken }] }
+        Packing { op: Op::AllToAll, slots: vec![Slot::joined(checked, 0, self.ty(checked))] }
     }
 
     /// The module's four tables, each with its type.
     pub fn tables(&self, checked: &Checked) -> [(TensorType, Vec<u8>); 4] {
         let counts = &checked.counts[0];
-        [&crate::call::splits::starts(&counts.given), &counts.given, &self.targets, &counts.taken].map(
-            |table| {
-                let bytes = table.iter().flat_map(|elements| ((elements / self.row) as i32).to_le_bytes());
-                (TensorType::new(DType::I32, [table.len()]), bytes.collect())
-            },
-        )
+        [&splits::starts(&counts.given), &counts.given, &self.targets, &counts.taken].map(|table| {
+            let bytes = table.iter().flat_map(|elements| ((elements / self.row) as i32).to_le_bytes());
+            (TensorType::new(DType::I32, [table.len()]), bytes.collect())
+        })
     }
 }
 
-pub(super) struct Fit {
+pub(crate) struct Fit {
     /// With each part padded, if they differ. Every route can take it.
     pub padded: Packing,
+    /// The elements in a row, which divides every part.
+    pub row: usize,
     /// What this group alone would launch in its place.
     ragged: Option<Ragged>,
     /// Whether the group's parts are all equally long.
@@ -74,34 +75,42 @@ pub(super) struct Fit {
 }
 
 impl Fit {
-    /// `may_join`: the caller takes parts that are joined, with no padding between them.
     pub fn new(
         started: &Started,
         checked: &Arc<Checked>,
         turn: &mut Turn,
         (rules, promise): (&Rules, Promise),
-        may_join: bool,
     ) -> Result<Self> {
         let (size, routes, key) = (started.group.size(), &turn.routes, even_key(checked));
-        let fixed =
-            |padded| Self { padded, ragged: None, is_even: true, negotiates: false, owes_splits: false };
+        let fixed = |padded| Self {
+            padded,
+            row: 1,
+            ragged: None,
+            is_even: true,
+            negotiates: false,
+            owes_splits: false,
+        };
         if !checked.call.kind.is_ragged() {
             return Ok(fixed(Packing::new(checked, size, None)));
         }
-        if let Some(packing) = key.and_then(|key| turn.even.get(&key)) {
+        // Under NCCL a member may give no sizes where another gives unequal ones. Only a promise rules that out.
+        if let Some(packing) =
+            key.and_then(|key| turn.even.get(&key)).filter(|_| routes.is_promised(rules, promise))
+        {
             let signature = Signature { call: checked.digest, module: packing.digest() };
             if routes.decide(rules, promise, signature, true).action == Action::Post {
                 return Ok(Self { owes_splits: true, ..fixed(packing.clone()) });
             }
         }
-        let (splits, targets) = CallQueue::exchange_splits(started, checked)?;
+        let (splits, targets) = exchange_splits(started, checked)?;
         if let Splits { launched: Some(key), even, .. } = splits {
             let packing = turn.even.get(&key).filter(|_| even).cloned();
             return packing.map(fixed).ok_or_else(|| {
-                let (world, rank) = (&started.group.world, started.group.world.rank);
+                let (world, rank) = (&started.world, started.world.rank);
                 let text = format!(
                     "{started} does not match: rank {rank} gives unequal split sizes, but another member gave none, \
-                     and has launched it with equal parts as before. Give the split sizes on every rank"
+                     and has launched it with equal parts as before, since the ranks are promised to be in lockstep. \
+                     Give the split sizes on every rank"
                 );
                 world.fail_device(started, Failure::new(Error::Mismatch(text), [rank]))
             });
@@ -112,10 +121,10 @@ impl Fit {
             turn.even.insert(key, packing.clone());
         }
         let ragged =
-            (may_join && checked.call.kind == Kind::AllToAll).then(|| Ragged::new(&splits, targets)).filter(
-                |ragged| ragged.collective(checked).has_module() && i32::try_from(ragged.capacity).is_ok(),
-            );
-        Ok(Self { negotiates, ragged, is_even: splits.even, ..fixed(packing) })
+            (checked.call.kind == Kind::AllToAll).then(|| Ragged::new(&splits, targets)).filter(|ragged| {
+                ragged.collective(checked).has_module() && i32::try_from(ragged.capacity).is_ok()
+            });
+        Ok(Self { negotiates, row: splits.row, ragged, is_even: splits.even, ..fixed(packing) })
     }
 
     /// What the siblings must have in common to launch together.

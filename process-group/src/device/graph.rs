@@ -9,18 +9,23 @@ use tpu_dist_collectives::{Module, ReplicaGroups};
 use tpu_dist_compile_handshake::Listing;
 use tpu_dist_control_plane::{Digest, Offer, Side, Verdict};
 
-use super::{DeviceRoute, Executor, group_call};
-use crate::call::Checked;
+use crate::call::packing::Packing;
 use crate::call::splits::Splits;
-use crate::diagnostics::explain::{Question, ask, table};
-use crate::diagnostics::recorder::{Route, What};
-use crate::diagnostics::stats::Counter;
-use crate::policy::routes::{self, Action, Decision, GraphRoutes, Routes, Rules};
-use crate::runtime::communicator::{Communicator, Started, Turn};
+use crate::call::{Call, Checked, Kind, digest};
+use crate::device::executor::Executor;
+use crate::device::route::{DeviceRoute, group_call};
+use crate::diagnostics::survey::{Question, ask};
+use crate::diagnostics::table::table;
+use crate::error::{Error, Result};
+use crate::policy::routes::{self, Action, Decision, GraphRoutes, Promise, Retry, Routes, Rules};
+use crate::runtime::group::Group;
 use crate::runtime::monitor;
 use crate::runtime::wait::USES_DEVICE;
-use crate::runtime::world::WorldCore;
-use crate::{Call, Error, Group, Kind, Packing, Promise, Result};
+use crate::state::communicator::{Communicator, Turn};
+use crate::state::recorder::{Route, What};
+use crate::state::started::Started;
+use crate::state::stats::Counter;
+use crate::state::world::WorldCore;
 
 /// Starts the description of every graph.
 const GRAPH_LABEL: &str = "graph";
@@ -78,28 +83,26 @@ impl Graph {
 
     /// For a caller that tries another form of the graph when the ranks differ. A split is then neither counted nor
     /// warned of, but has an [`explanation`](Self::explanation).
-    #[doc(hidden)]
     pub fn quiet(self) -> Self {
         Self { is_quiet: true, ..self }
     }
 
     /// For a graph that the ranks may hold at one run and not at the next. They agree before each.
-    #[doc(hidden)]
     pub fn fickle(mut self, is_fickle: bool) -> Self {
         self.routes.is_fickle = is_fickle;
         self
     }
 
     /// Why a quiet graph was first split, if the ranks differed.
-    #[doc(hidden)]
     pub fn explanation(&self) -> Option<&str> {
         self.explanation.as_deref()
     }
 
-    /// After a split: whether every rank has come with a graph, and so knows that they differ.
-    #[doc(hidden)]
-    pub fn met_others(&self) -> bool {
-        self.routes.met_others
+    /// After a split on `groups`: which form of the graph to offer next. `can_be_halved`: it has several collectives,
+    /// and none inside a loop or a branch.
+    pub fn retry(&self, groups: &[&Group], is_lifted: bool, can_be_halved: bool) -> Retry {
+        let spans_world = groups.iter().any(|group| group.members().len() == group.world.size as usize);
+        self.routes.retry(is_lifted, can_be_halved, spans_world)
     }
 
     /// Changes the source line that messages show.
@@ -113,11 +116,7 @@ impl Graph {
     }
 
     fn what(&self) -> What {
-        What::Other {
-            text: self.label.clone(),
-            site: self.site.clone(),
-            digest: crate::call::digest(self.fingerprint),
-        }
+        What::Other { text: self.label.clone(), site: self.site.clone(), digest: digest(self.fingerprint) }
     }
 
     fn note_split(&mut self) {
@@ -166,6 +165,7 @@ fn next_number(group: &Communicator) -> u64 {
 
 /// The turns of a graph's groups.
 struct Turns<'a> {
+    world: &'a Arc<WorldCore>,
     /// In the order of the graph's list, which may name a group twice.
     groups: Vec<&'a Arc<Communicator>>,
     /// In the order of their keys, which keeps two threads from waiting for each other.
@@ -173,14 +173,14 @@ struct Turns<'a> {
 }
 
 impl<'a> Turns<'a> {
-    fn take(groups: impl Iterator<Item = &'a Group>) -> Result<Self> {
+    fn take(world: &'a Arc<WorldCore>, groups: impl Iterator<Item = &'a Group>) -> Result<Self> {
         let groups: Vec<_> = groups.map(|group| &group.device).collect();
         let mut sorted = groups.clone();
         sorted.sort_by_key(|group| group.identity.key);
         sorted.dedup_by_key(|group| group.identity.key);
-        let held = sorted.into_iter().map(|group| Ok((group, group.turn()?))).collect::<Result<_>>()?;
+        let held = sorted.into_iter().map(|group| Ok((group, world.turn(group)?))).collect::<Result<_>>()?;
         USES_DEVICE.set(true);
-        Ok(Self { groups, held })
+        Ok(Self { world, groups, held })
     }
 
     fn index(&self, group: &Communicator) -> usize {
@@ -188,7 +188,7 @@ impl<'a> Turns<'a> {
     }
 
     fn rules(&self) -> Rules {
-        self.groups[0].world.rules(self.groups[0].timeout())
+        self.world.rules(self.groups.iter().copied(), self.groups[0].timeout())
     }
 
     fn routes(&self) -> Vec<&Routes> {
@@ -207,9 +207,9 @@ impl<'a> Turns<'a> {
         graph: &Graph,
         decision: &Decision,
     ) -> Result<(Started, Verdict, Option<MutexGuard<'a, ()>>)> {
-        let (first, world) = (self.groups[0], &self.groups[0].world);
+        let (first, world) = (self.groups[0], self.world);
         let mark = world.recorder.start(&first.identity, None, graph.what(), Route::Undecided);
-        let started = Started { number: next_number(first), mark, ..first.step(graph.name) };
+        let started = Started { number: next_number(first), mark, ..Started::step(world, first, graph.name) };
         tracing::debug!(action = ?decision.action, reason = decision.reason, "{started} asks for the device");
         world.require_device(&started)?;
         let assumed = graph.routes.fused.as_ref().filter(|_| decision.action == Action::Post);
@@ -237,32 +237,25 @@ impl<'a> Turns<'a> {
 }
 
 /// A split graph that all ranks are in. Until it is dropped, the calls on its groups need no vote.
-pub struct Entered(Vec<Arc<Communicator>>);
+pub struct Entered {
+    world: Arc<WorldCore>,
+    groups: Vec<Arc<Communicator>>,
+}
 
 impl Drop for Entered {
     fn drop(&mut self) {
         // A group that has failed makes no more calls.
-        for mut turn in self.0.iter().filter_map(|group| group.turn().ok()) {
+        for mut turn in self.groups.iter().filter_map(|group| self.world.turn(group).ok()) {
             turn.routes.set_entered(None);
         }
     }
 }
 
 impl<E: Executor> DeviceRoute<E> {
-    /// [`Self::run_graph_with`], with no promise.
-    pub fn run_graph<T>(
-        &self,
-        graph: &mut Graph,
-        groups: &[&Group],
-        fused: impl FnOnce(&[ReplicaGroups]) -> Result<T>,
-    ) -> Result<Option<T>> {
-        self.run_graph_with(graph, groups, Promise::None, fused)
-    }
-
     /// Runs `graph` fused if all ranks agree, by calling `fused` with the replica groups of each of `groups`.
     /// Otherwise it gives `None` on every rank that offered a graph, and the caller makes the graph's
     /// collectives one by one, with the same `promise`.
-    pub fn run_graph_with<T>(
+    pub fn run_graph<T>(
         &self,
         graph: &mut Graph,
         groups: &[&Group],
@@ -272,7 +265,7 @@ impl<E: Executor> DeviceRoute<E> {
         if groups.is_empty() {
             return Err(Error::Invalid("a graph with collectives needs a group".into()));
         }
-        let (world, mut turns) = (&self.world, Turns::take(groups.iter().copied())?);
+        let (world, mut turns) = (&self.world, Turns::take(&self.world, groups.iter().copied())?);
         let Some(decision) = graph.routes.decide(&turns.rules(), promise, graph.fingerprint, &turns.routes())
         else {
             graph.note_split();
@@ -311,7 +304,7 @@ impl<E: Executor> DeviceRoute<E> {
         let mut numbered = Vec::with_capacity(turns.held.len());
         for (group, _) in &turns.held {
             group.identity.shared.on_device.store(true, Ordering::Relaxed);
-            numbered.push(group.start(graph.name, graph.what(), None, Route::Device));
+            numbered.push(Started::new(world, group, graph.name, graph.what(), Route::Device));
         }
         let result = fused(&graph.replica_groups)
             .map_err(|error| world.fail_device(&started, monitor::first_cause(&started, error)))?;
@@ -328,7 +321,8 @@ impl<E: Executor> DeviceRoute<E> {
     /// itself as usual.
     pub fn enter_graph(&self, graph: &Graph, groups: &[&Group], promise: Promise) -> Result<Option<Entered>> {
         // A group of one only copies.
-        let mut turns = Turns::take(groups.iter().copied().filter(|group| group.members().len() > 1))?;
+        let mut turns =
+            Turns::take(&self.world, groups.iter().copied().filter(|group| group.members().len() > 1))?;
         if turns.groups.is_empty() {
             return Ok(None);
         }
@@ -342,7 +336,8 @@ impl<E: Executor> DeviceRoute<E> {
         for (place, partition) in partitions.into_iter().enumerate() {
             turns.routes_mut(place).set_entered(Some(partition));
         }
-        Ok(Some(Entered(turns.held.iter().map(|(group, _)| Arc::clone(group)).collect())))
+        let groups = turns.held.iter().map(|(group, _)| Arc::clone(group)).collect();
+        Ok(Some(Entered { world: self.world.clone(), groups }))
     }
 }
 

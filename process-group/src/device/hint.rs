@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tpu_dist_compile_handshake::Listing;
 
-use crate::diagnostics::explain::{Question, ask};
-use crate::{Handshake, World};
+use crate::diagnostics::survey::{Question, ask};
+use crate::runtime::world::World;
+use crate::settings::{Handshake, names_handshake};
 
 /// By this run of a graph, the other ranks have begun their first.
 const ASKING_RUN: u64 = 3;
@@ -17,13 +18,9 @@ static IS_TOLD: AtomicBool = AtomicBool::new(false);
 impl World {
     /// Notes run number `run` of a graph whose collectives are split off only because the handshake is off. Its
     /// `outline` is equal on ranks that have the same graph.
-    #[doc(hidden)]
     pub fn note_unfused(&self, outline: &str, run: u64) {
         let world = &self.0;
-        if run > ASKING_RUN
-            || world.settings.handshake != Handshake::Off
-            || crate::settings::names_handshake()
-        {
+        if run > ASKING_RUN || world.settings.handshake != Handshake::Off || names_handshake() {
             return;
         }
         let listing = Listing::new(vec![outline.into()]);

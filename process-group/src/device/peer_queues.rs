@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tpu_dist_collectives::WorldRank;
 
+use crate::backoff::pause;
+use crate::error::{Error, Result};
 use crate::runtime::monitor::STUCK_EXIT_CODE;
-use crate::runtime::wait::pause;
-use crate::{Error, Result};
+use crate::settings::stuck_exit;
 
 /// How many transfers from one rank to another run at once. A receive holds a scarce resource of a TPU until its
 /// send has run. Both ends have the same number, so the send of every receive that is under way finds a thread.
@@ -58,7 +59,7 @@ impl PeerQueue {
 }
 
 #[derive(Default)]
-pub(super) struct PeerQueues(Mutex<HashMap<WorldRank, Arc<PeerQueue>>>);
+pub(crate) struct PeerQueues(Mutex<HashMap<WorldRank, Arc<PeerQueue>>>);
 
 impl PeerQueues {
     pub fn run(&self, peer: WorldRank, task: Task) {
@@ -86,7 +87,7 @@ impl PeerQueues {
 /// this ends the process.
 pub fn end_transfers() {
     IS_OVER.store(true, Ordering::SeqCst);
-    let (start, limit) = (Instant::now(), crate::settings::stuck_exit().ok().flatten());
+    let (start, limit) = (Instant::now(), stuck_exit().ok().flatten());
     while UNDER_WAY.load(Ordering::SeqCst) > 0 {
         match limit {
             Some(limit) if start.elapsed() < limit => pause(start),

@@ -7,8 +7,8 @@ use tpu_dist_collectives::{DeviceId, Module, TensorType};
 use tpu_dist_fabric::TICK;
 use tpu_dist_pjrt::{Buffer, Client, CompileOptions, Executable, Program};
 
-use super::{Executor, Transfers};
-use crate::{Error, Result};
+use super::executor::{Executor, Transfers};
+use crate::error::{Error, Result};
 
 /// Runs modules through a PJRT client that drives one device.
 pub struct PjrtExecutor {

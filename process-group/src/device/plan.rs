@@ -7,24 +7,48 @@ use parking_lot::{Mutex, MutexGuard};
 use tpu_dist_collectives::RaggedAllToAll;
 use tpu_dist_control_plane::{Offer, Verdict};
 
-use super::fit::{Fit, Ragged};
-use super::ring::RingCall;
-use super::{DeviceRoute, Executor, Fence, Operands, Outcome, group_call};
-use crate::call::{Checked, digest};
-use crate::diagnostics::recorder::Route;
-use crate::diagnostics::stats::Counter;
-use crate::policy::routes::{Action, Obstacle, RETIRED, Routes, Siblings, Signature};
+use crate::call::packing::Packing;
+use crate::call::{Call, Checked, Kind, digest};
+use crate::device::dump::dump;
+use crate::device::executor::{Executor, Operands};
+use crate::device::fit::{Fit, Ragged};
+use crate::device::ring::{RingCall, RingLayout};
+use crate::device::route::{DeviceRoute, group_call};
+use crate::error::{Error, Result};
+use crate::policy::routes::{Action, Obstacle, Promise, RETIRED, Routes, Siblings, Signature};
 use crate::runtime::barrier::{Earlier, flush_messages};
-use crate::runtime::communicator::{Started, Turn};
+use crate::runtime::completion::Fence;
+use crate::runtime::dispatch::{confirm_splits, dispatch, exchange_splits, submit};
+use crate::runtime::group::Group;
 use crate::runtime::monitor;
-use crate::runtime::queue::CallQueue;
 use crate::runtime::wait::USES_DEVICE;
-use crate::settings::Transfers;
-use crate::{Call, Error, Group, Kind, Packing, Promise, Result, Work};
+use crate::runtime::work::Work;
+use crate::settings::TransferSizes;
+use crate::state::communicator::Turn;
+use crate::state::recorder::Route;
+use crate::state::started::Started;
+use crate::state::stats::Counter;
 
 /// What the host route costs, for a warning.
 const STAGING_COST: &str = "Such a call waits until the device has computed its inputs, and copies them off it and the \
                             results back; tpu_dist.stats()[\"staged_bytes\"] counts those bytes";
+
+/// How a call on device buffers went.
+pub enum Outcome<B> {
+    /// It was launched, or has run as a ring of transfers. There is a result for each slot of the packing.
+    Device {
+        /// How the results are laid out.
+        packing: Packing,
+        /// The module's results.
+        results: Vec<B>,
+        /// The launch.
+        work: Work,
+    },
+    /// It runs on the memory that [`Operands::stage`] gave, or as a ring whose results go to [`Operands::destination`].
+    Host(Work),
+    /// The group has no other member: each output is its input, times the factor if the reduction has one.
+    Alone,
+}
 
 /// A launch that the other ranks count on.
 struct Launch<'a> {
@@ -37,7 +61,7 @@ struct Launch<'a> {
 enum Step<'a> {
     Launch(Launch<'a>),
     /// As a ring of transfers.
-    Ring(Packing),
+    Ring(RingLayout),
     /// Through host memory.
     Stage,
     /// The group has no other member.
@@ -61,10 +85,10 @@ impl Detour {
             }
             Self::Ring(reason) => reason,
         };
-        let small = match started.group.world.transfers {
-            Transfers::Large => format!(
+        let small = match started.world.settings.transfers {
+            TransferSizes::Large => format!(
                 ", and those up to {} KiB go through host memory. {STAGING_COST}",
-                Transfers::SMALL_BYTES >> 10
+                TransferSizes::SMALL_BYTES >> 10
             ),
             _ => String::new(),
         };
@@ -89,6 +113,17 @@ pub struct Plan<'a, E: Executor> {
 }
 
 impl<E: Executor> DeviceRoute<E> {
+    /// Runs a collective on device buffers, by whichever route all members agree on.
+    pub fn run(
+        &self,
+        group: &Group,
+        call: Call,
+        promise: Promise,
+        operands: &mut dyn Operands<E::Buffer>,
+    ) -> Result<Outcome<E::Buffer>> {
+        self.plan(group, call, promise, operands)?.carry_out(operands)
+    }
+
     /// The first half of [`Self::run`], which may wait for other ranks, and asks `operands` for no tensor.
     pub fn plan<'a>(
         &'a self,
@@ -99,13 +134,13 @@ impl<E: Executor> DeviceRoute<E> {
     ) -> Result<Plan<'a, E>> {
         let (device, is_barrier) = (&group.device, call.kind == Kind::Barrier);
         let checked = Arc::new(Checked::new(call, device.me, device.size(), !is_barrier)?);
-        let mut turn = device.turn()?;
-        let started = device.start_collective(&checked, Route::Undecided)?;
+        let mut turn = self.world.turn(device)?;
+        let started = Started::collective(&self.world, device, &checked, Route::Undecided)?;
         USES_DEVICE.set(true);
-        let earlier = is_barrier.then(|| Earlier::new(group, &started));
+        let earlier = is_barrier.then(|| Earlier::new(&group.host, &started));
         let spans_world = device.size() == self.world.size as usize;
         if is_barrier {
-            flush_messages(group, &started)?;
+            flush_messages(&group.messages, &started)?;
         }
         let on_device = &device.identity.shared.on_device;
         let mut detour = None;
@@ -119,7 +154,7 @@ impl<E: Executor> DeviceRoute<E> {
             Step::Copy
         } else {
             let step;
-            (step, detour) = self.ask(&started, &checked, &mut turn, promise, operands.joins_parts())?;
+            (step, detour) = self.ask(&started, &checked, &mut turn, promise)?;
             step
         };
         if !is_barrier {
@@ -128,18 +163,18 @@ impl<E: Executor> DeviceRoute<E> {
         Ok(Plan { route: self, started, checked, step, detour, earlier, turn })
     }
 
-    /// The route of a call that no module can take. `packing` is `None` until the members
-    /// have swapped their sizes.
+    /// The route of a call that no module can take. `padded` is its padded packing and the elements in a row, once the
+    /// members have swapped their sizes.
     fn without_module(
         &self,
         started: &Started,
         checked: &Arc<Checked>,
-        packing: Option<Packing>,
+        padded: Option<(Packing, usize)>,
         reason: String,
     ) -> Result<(Step<'_>, Option<Detour>)> {
         let (world, group) = (&self.world, &started.group);
-        let lack = match world.transfers {
-            Transfers::Host => Some("TPU_DIST_TRANSFERS is host"),
+        let lack = match world.settings.transfers {
+            TransferSizes::Host => Some("TPU_DIST_TRANSFERS is host"),
             _ => world.lack_of_transfers(&group.identity.members),
         };
         if lack.is_some() || group.size() == 1 || checked.call.kind == Kind::Barrier {
@@ -147,16 +182,19 @@ impl<E: Executor> DeviceRoute<E> {
                 lack.filter(|_| reason != RETIRED).map_or(String::new(), |lack| format!("; and {lack}"));
             return Ok((Step::Stage, Some(Detour::Host(reason + &lack))));
         }
-        let packing = match packing {
-            Some(packing) => packing,
+        let (padded, row) = match padded {
+            Some(known) => known,
             None if checked.call.kind.is_ragged() => {
-                Packing::new(checked, group.size(), Some(CallQueue::exchange_splits(started, checked)?.0))
+                let (splits, _) = exchange_splits(started, checked)?;
+                (Packing::new(checked, group.size(), Some(splits)), splits.row)
             }
-            None => Packing::new(checked, group.size(), None),
+            None => (Packing::new(checked, group.size(), None), 1),
         };
         let detour = if reason == RETIRED { Detour::Host(reason) } else { Detour::Ring(reason) };
-        let is_large = world.transfers.are_for(packing.bytes(group.size()));
-        Ok((if is_large { Step::Ring(packing) } else { Step::Stage }, Some(detour)))
+        let is_one_module = self.courier.core()?.compiles_for_subgroups();
+        let is_large = world.settings.transfers.are_for(padded.bytes(group.size()));
+        let layout = is_large.then(|| RingLayout::new(checked, (padded, row), group.size(), is_one_module));
+        Ok((layout.flatten().map_or(Step::Stage, Step::Ring), Some(detour)))
     }
 
     fn ask(
@@ -165,17 +203,16 @@ impl<E: Executor> DeviceRoute<E> {
         checked: &Arc<Checked>,
         turn: &mut Turn,
         promise: Promise,
-        may_join: bool,
     ) -> Result<(Step<'_>, Option<Detour>)> {
         let (world, group) = (&self.world, &started.group);
-        let rules = world.rules(started.timeout);
+        let rules = world.rules([group], started.timeout);
         match turn.routes.obstacle(&rules) {
             Some(Obstacle::Chosen) => return Ok((Step::Stage, None)),
             Some(Obstacle::Forced(reason)) => return Ok((Step::Stage, Some(Detour::Host(reason)))),
             Some(Obstacle::NoModule(reason)) => return self.without_module(started, checked, None, reason),
             None => world.require_device(started)?,
         }
-        let fit = Fit::new(started, checked, turn, (&rules, promise), may_join)?;
+        let fit = Fit::new(started, checked, turn, (&rules, promise))?;
         let Fit { negotiates, owes_splits, .. } = fit;
         if fit.padded.is_empty() && !negotiates {
             return Ok((Step::Stage, None));
@@ -187,7 +224,7 @@ impl<E: Executor> DeviceRoute<E> {
             _ => routes.decide(&rules, promise, signature, !negotiates),
         };
         if owes_splits {
-            CallQueue::confirm_splits(started, checked)?;
+            confirm_splits(started, checked)?;
         }
         tracing::debug!(action = ?decision.action, reason = decision.reason, "{started} asks for the device");
 
@@ -215,7 +252,7 @@ impl<E: Executor> DeviceRoute<E> {
                 tracing::debug!(reason, "{started} has lost its vote");
                 Counter::VotesLost.add(has_tensors.into());
                 routes.handle_host(&decision);
-                return self.without_module(started, checked, Some(fit.padded), reason);
+                return self.without_module(started, checked, Some((fit.padded, fit.row)), reason);
             }
             _ => {
                 return Err(
@@ -258,7 +295,7 @@ impl<E: Executor> Plan<'_, E> {
                 let (results, work) = self.launch(&launch, operands)?;
                 Outcome::Device { packing: launch.packing, results, work: covering(work) }
             }
-            Step::Ring(packing) => self.ring(packing, operands)?,
+            Step::Ring(layout) => self.ring(layout, operands)?,
             Step::Stage => Outcome::Host(covering(self.stage(operands)?)),
             Step::Copy => {
                 Counter::HostCalls.add(1);
@@ -283,7 +320,7 @@ impl<E: Executor> Plan<'_, E> {
                     Some(ragged) => (RaggedAllToAll::NAME, ragged.lower(&groups)?),
                     None => (packing.op.name(), packing.collective().lower(&groups)?),
                 };
-                route.world.dump(name, &module);
+                dump(&route.world, name, &module);
                 Ok(module)
             };
             let key = digest((packing.digest(), &collective, siblings.digest, by_rank));
@@ -311,26 +348,20 @@ impl<E: Executor> Plan<'_, E> {
         Ok((results, Work::launched(launched)))
     }
 
-    fn ring(self, packing: Packing, operands: &mut dyn Operands<E::Buffer>) -> Result<Outcome<E::Buffer>> {
+    fn ring(self, layout: RingLayout, operands: &mut dyn Operands<E::Buffer>) -> Result<Outcome<E::Buffer>> {
         let Self { route, started, checked, turn, .. } = self;
+        let packing = layout.packing.clone();
         let inputs = operands
             .pack_for_ring(&packing)
             .map_err(|error| started.fail(monitor::first_cause(&started, error)))?;
         let all = route.positions(&started)?;
         let positions = started.group.identity.members.iter().map(|rank| all[rank.index()]).collect();
         let in_region = operands.is_in_rank_order();
-        let call = RingCall {
-            courier: route.courier.clone(),
-            checked,
-            packing: packing.clone(),
-            inputs,
-            positions,
-            in_region,
-        };
+        let call = RingCall { courier: route.courier.clone(), checked, layout, inputs, positions, in_region };
         let (destination, kept) = (operands.destination(), Arc::new(Mutex::new(Vec::new())));
         let (is_kept, own) = (destination.is_none(), kept.clone());
         let deliver = destination.unwrap_or_else(|| Box::new(move |results| *own.lock() = results));
-        let work = CallQueue::dispatch(
+        let work = dispatch(
             started,
             is_kept || in_region || operands.will_wait(),
             turn,
@@ -351,7 +382,7 @@ impl<E: Executor> Plan<'_, E> {
         let event =
             if is_barrier && world.check_device().is_ok() { route.executor.record_event() } else { None };
         let fence = event.map(|event| Fence::new(&started, event.into()));
-        let work = CallQueue::submit(started, checked, memory, fence.clone(), operands.will_wait(), turn)?;
+        let work = submit(started, checked, memory, fence.clone(), operands.will_wait(), turn)?;
         // Every member has now made its earlier launches, so the fence may have more to wait for.
         Ok(match fence {
             Some(fence) => work.fenced(fence),

@@ -5,22 +5,21 @@
 //! one that never ends costs an error, not the device.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use tpu_dist_collectives::{GroupRank, TensorType, WorldRank};
+use tpu_dist_collectives::{TensorType, WorldRank};
 use tpu_dist_fabric::{Arrival, Envelope, Parcel, Receipt, Shipment};
 
-use super::cache::Cache;
-use super::peer_queues::PeerQueues;
-use super::{DeviceRoute, Executor, Transfers};
-use crate::diagnostics::recorder::Route;
-use crate::diagnostics::stats::Counter;
-use crate::runtime::messages::{Arrived, Done, Posting};
-use crate::runtime::world::WorldCore;
-use crate::{Error, Group, Message, Result, Work};
+use crate::device::cache::Cache;
+use crate::device::executor::{Executor, Transfers};
+use crate::device::peer_queues::PeerQueues;
+use crate::error::{Error, Result};
+use crate::runtime::messages::Arrived;
+use crate::runtime::pending::Done;
+use crate::state::stats::Counter;
+use crate::state::world::WorldCore;
 
 /// Sends and receives this rank's buffers.
-pub(super) struct Courier<E: Executor> {
+pub(crate) struct Courier<E: Executor> {
     pub cache: Arc<Cache<E>>,
     incoming: PeerQueues,
     outgoing: PeerQueues,
@@ -33,7 +32,7 @@ fn for_fabric(error: Error) -> tpu_dist_fabric::Error {
 }
 
 /// The buffer in a parcel of this world's courier.
-pub(super) fn unwrap<B: 'static>(parcel: Parcel) -> std::result::Result<B, tpu_dist_fabric::Error> {
+pub(crate) fn unwrap<B: 'static>(parcel: Parcel) -> std::result::Result<B, tpu_dist_fabric::Error> {
     let buffer = parcel.downcast::<Arrived>().ok().and_then(|arrived| arrived.buffer.downcast::<B>().ok());
     buffer
         .map(|buffer| *buffer)
@@ -113,62 +112,5 @@ impl<E: Executor> Courier<E> {
         };
         let note = postcard::to_stdvec(ty).expect("a type is plain data");
         world.endpoint.start_parcel(to, envelope, note, Box::new(ship), Box::new(counted));
-    }
-}
-
-impl WorldCore {
-    /// Why the devices of `ranks` cannot exchange buffers, if they cannot.
-    pub(crate) fn lack_of_transfers(&self, ranks: &[WorldRank]) -> Option<&'static str> {
-        if !self.device.has_transfers.load(Ordering::Relaxed) {
-            Some("the tensor library gives no transfers between devices")
-        } else if ranks.iter().any(|&rank| self.endpoint.slice(rank) != self.endpoint.slice(self.rank)) {
-            Some("a transfer between devices stays inside one slice")
-        } else {
-            None
-        }
-    }
-}
-
-impl<E: Executor> DeviceRoute<E> {
-    /// Whether a tensor for member `to` is best given to [`Self::send`]. If not, it goes through host memory.
-    pub fn sends_on_device(&self, group: &Group, to: GroupRank, ty: &TensorType) -> bool {
-        let world = &self.world;
-        to != group.rank()
-            && world.transfers.are_for(ty.count() * ty.dtype.size())
-            && group.members().get(to.index()).is_some_and(|&to| world.lack_of_transfers(&[to]).is_none())
-            && world.check_device().is_ok()
-            && !group.is_shrunk.load(Ordering::Relaxed)
-    }
-
-    /// [`Group::send`] from device to device. `buffer` is of type `ty`, in the default layout, and never changes.
-    pub fn send(
-        &self,
-        group: &Group,
-        to: GroupRank,
-        (ty, buffer): (TensorType, E::Buffer),
-        tag: i64,
-        site: Arc<str>,
-    ) -> Result<Work> {
-        self.courier.core()?;
-        let posting = Posting { sending: true, peer: Some(to), ty: &ty, tag, site, route: Route::Device };
-        group.post(posting, |peer, envelope, done| {
-            let to = peer.expect("a send has a peer");
-            self.courier.send(&self.world, (to, envelope), (&ty, Arc::new(buffer)), done);
-        })
-    }
-
-    /// [`Group::receive`] of a message that may come from a device. Its buffer, which has the sender's shape, then goes
-    /// to `deliver` before the receive ends, and the memory is left alone.
-    pub fn receive(
-        &self,
-        group: &Group,
-        from: Option<GroupRank>,
-        message: Message,
-        deliver: impl FnOnce(E::Buffer) + Send + 'static,
-    ) -> Result<Work> {
-        let is_large = self.world.transfers.are_for(message.ty.count() * message.ty.dtype.size());
-        let route =
-            if is_large && self.world.lack_of_transfers(&[]).is_none() { Route::Device } else { Route::Host };
-        group.receive_with(from, message, route, Some(Box::new(|parcel| unwrap(parcel).map(deliver))))
     }
 }

@@ -3,15 +3,14 @@
 //! When one stage of a pipeline stalls, the first to time out may be several stages away from it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::WorldRank;
 
-use super::explain::{PATIENT, Question, SILENT, Status, ask, each, table};
-use crate::runtime::world::WorldCore;
-
-/// How many waits for an answer the search may take in all. A rank that runs answers at once.
-const MAX_WAITS: u32 = 4;
+use crate::diagnostics::survey::{LONGEST_SURVEY, Question, Status, patient_statuses};
+use crate::diagnostics::table::{SILENT, each, table};
+use crate::state::communicator::Communicator;
+use crate::state::world::WorldCore;
 
 /// While it lives, other ranks can learn that this one waits for a message to or from a peer.
 pub(crate) struct Awaited<'a>(&'a WorldCore, Option<WorldRank>);
@@ -34,19 +33,20 @@ impl Drop for Awaited<'_> {
 
 /// The ranks at the ends of the chains of waits that begin at `peers`, and a row for each rank on the way.
 /// There are none if the chains close in a cycle.
-pub(crate) fn follow(world: &WorldCore, peers: &[WorldRank]) -> (Vec<WorldRank>, String) {
+pub(crate) fn follow(
+    world: &WorldCore,
+    own: &Communicator,
+    peers: &[WorldRank],
+    timeout: Duration,
+) -> (Vec<WorldRank>, String) {
     let statuses = |ranks: &[WorldRank], group, number| {
-        ask::<Status>(world, ranks, &Question::Call { group, number }, PATIENT)
+        patient_statuses(world, own, ranks, &Question::Call { group, number }, timeout)
     };
     let (mut idle, mut frozen, mut rows) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
     let (mut next, mut calls, start) = (peers.to_vec(), BTreeSet::new(), Instant::now());
     let mut seen: BTreeSet<_> = peers.iter().copied().chain([world.rank]).collect();
-    while !next.is_empty() && start.elapsed() < MAX_WAITS * PATIENT {
+    while !next.is_empty() && start.elapsed() < LONGEST_SURVEY {
         let (answers, silent) = statuses(&next, 0, 0);
-        if answers.iter().map(|(ranks, _)| ranks.len()).sum::<usize>() + silent.len() < next.len() {
-            // The rest lie behind a silent rank in the tree.
-            frozen.extend(world.control().silent().into_iter().map(|(rank, _)| rank));
-        }
         frozen.extend(silent);
         next.clear();
         for (ranks, Status { last, blocked, awaits, .. }) in answers {

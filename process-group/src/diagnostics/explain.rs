@@ -1,196 +1,38 @@
-//! Asks the other ranks what they are doing, and words what is wrong.
+//! Finds and words the mismatches and deadlocks that a waiting call can be in.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use tpu_dist_collectives::{WorldRank, name_ranks};
+use tpu_dist_collectives::WorldRank;
 
 use crate::call::digest;
-use crate::diagnostics::recorder::Line;
-use crate::diagnostics::status::Position;
+use crate::diagnostics::survey::{PATIENT, Question, Status, ask, statuses};
+use crate::diagnostics::table::{each, odd_ranks, table};
+use crate::error::{Error, Failure};
 use crate::policy::health::Scope;
-use crate::runtime::communicator::Started;
-use crate::runtime::world::WorldCore;
-use crate::{Error, Failure};
+use crate::state::recorder::SITE_GAP;
+use crate::state::started::Started;
+use crate::state::world::Blocked;
 
-/// How long a live rank may take to answer when the answer decides an error's text.
-pub(super) const PATIENT: Duration = Duration::from_millis(500);
-/// The same for a routine probe, which must not hold up a call that is merely slow.
+/// How long a routine probe waits for answers. It must not hold up a call that is merely slow.
 const BRIEF: Duration = Duration::from_millis(100);
 /// How long the rank that has won an election is the only one to probe a call.
 const PROBE_TERM: Duration = Duration::from_millis(250);
-/// The longest cycle of waits that is found, and the most rows in an error.
+/// The longest cycle of waits that is found.
 const FEW: usize = 16;
-pub(crate) const SILENT: &str = "does not answer: stopped, frozen or cut off";
-/// Stands between a call and its source line, where ranks tell each other what they called.
-pub(crate) const SITE_GAP: &str = "  ";
 
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Question {
-    /// Answered with a [`Status`].
-    Call { group: u128, number: u64 },
-    /// Answered with [`crate::Graph`]'s line hashes from `from` on.
-    GraphHashes { fingerprint: [u8; 32], from: usize },
-    /// Answered with one line.
-    GraphLine { fingerprint: [u8; 32], index: usize },
-    /// Answered with a [`Position`].
-    Position,
-}
-
-/// The collective that a rank's only thread is waiting in.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Blocked {
-    /// The keys of the communicator, and of its group.
-    pub(super) group: u128,
-    group_key: u128,
-    pub(super) number: u64,
-    pub(super) members: Vec<WorldRank>,
-    text: String,
-}
-
-impl Blocked {
-    pub fn new(started: &Started) -> Self {
-        let (group, number) = (started.group.identity.key, started.number);
-        let site = started.group.world.recorder.find(group, number).map(|line| line.site).unwrap_or_default();
-        Self {
-            group,
-            group_key: started.group.identity.shared.key,
-            number,
-            members: started.group.identity.members.to_vec(),
-            text: format!("{started}  {site}"),
-        }
+/// What other ranks are told of a wait in `started`.
+pub(crate) fn blocked_in(started: &Started) -> Blocked {
+    let (group, number) = (started.group.identity.key, started.number);
+    let site = started.world.recorder.find(group, number).map(|line| line.site).unwrap_or_default();
+    Blocked {
+        group,
+        group_key: started.group.identity.shared.key,
+        number,
+        members: started.group.identity.members.to_vec(),
+        text: format!("{started}  {site}"),
     }
-}
-
-/// A rank's answer about one call. It holds no times, so that equal answers merge on their way.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Status {
-    pub arrived: bool,
-    pub launches: u64,
-    pub gathers: u64,
-    /// The launch that its device is at, and whether it has been there for long.
-    pub running: Option<u64>,
-    pub is_stalled: bool,
-    /// The digest and the text of its call with that number.
-    call: Option<(String, String)>,
-    pub last: String,
-    pub blocked: Option<Blocked>,
-    /// The other ends of the messages that it waits for.
-    pub awaits: Vec<WorldRank>,
-}
-
-impl Line {
-    /// The call and its source line.
-    pub fn brief(&self) -> String {
-        format!("{:.900}{SITE_GAP}{}", self.call, self.site)
-    }
-
-    /// The same, with its number and group.
-    pub fn full(&self) -> String {
-        let number = self.number.map(|number| format!("#{number} ")).unwrap_or_default();
-        format!("{number}{:.900} on {}  {}", self.call, self.group, self.site)
-    }
-}
-
-pub(crate) fn answer(world: &WorldCore, question: &[u8]) -> Option<Vec<u8>> {
-    match postcard::from_bytes(question).ok()? {
-        Question::Call { group, number } => {
-            // In this order, a rank that is seen blocked and absent was both at once.
-            let blocked = world.blocked.lock().clone();
-            let call = world.recorder.find(group, number).map(|line| (line.digest.clone(), line.brief()));
-            let is_stalled = world.device.launches.deadlines().is_stalled();
-            postcard::to_stdvec(&Status {
-                arrived: call.is_some()
-                    || world
-                        .find_group(group)
-                        .is_some_and(|group| group.calls.load(Ordering::Acquire) >= number),
-                launches: world.device.offered.load(Ordering::Relaxed),
-                gathers: world.device.gathers.load(Ordering::Relaxed),
-                running: world.device.launches.running(),
-                is_stalled,
-                call,
-                last: world
-                    .recorder
-                    .last()
-                    .map_or("has made no call".into(), |line| format!("last called {}", line.full())),
-                blocked,
-                awaits: world.awaited.lock().iter().flatten().copied().collect(),
-            })
-        }
-        Question::Position => postcard::to_stdvec(&Position::of(world)),
-        Question::GraphHashes { fingerprint, from } => {
-            postcard::to_stdvec(&world.device.listings.hashes(&fingerprint, from)?)
-        }
-        Question::GraphLine { fingerprint, index } => {
-            postcard::to_stdvec(&world.device.listings.line(&fingerprint, index)?)
-        }
-    }
-    .ok()
-}
-
-/// Each rank's answer, and the ranks that should have answered and did not.
-pub(crate) fn ask<T: DeserializeOwned>(
-    world: &WorldCore,
-    ranks: &[WorldRank],
-    question: &Question,
-    wait: Duration,
-) -> (Vec<(Vec<WorldRank>, T)>, Vec<WorldRank>) {
-    let survey = world.control().survey(ranks, postcard::to_stdvec(question).unwrap_or_default(), wait);
-    let answers = survey
-        .answers
-        .into_iter()
-        .filter_map(|(ranks, bytes)| Some((ranks, postcard::from_bytes(&bytes).ok()?)));
-    (answers.collect(), survey.silent)
-}
-
-pub(super) fn statuses(
-    started: &Started,
-    ranks: &[WorldRank],
-    wait: Duration,
-) -> (Vec<(Vec<WorldRank>, Status)>, Vec<WorldRank>) {
-    ask(
-        &started.group.world,
-        ranks,
-        &Question::Call { group: started.group.identity.key, number: started.number },
-        wait,
-    )
-}
-
-/// Lines that start with the ranks that each text is about, aligned. It has only the first few.
-pub(crate) fn table(rows: impl IntoIterator<Item = (WorldRank, String)>) -> String {
-    table_of(rows, FEW)
-}
-
-pub(crate) fn whole_table(rows: impl IntoIterator<Item = (WorldRank, String)>) -> String {
-    table_of(rows, usize::MAX)
-}
-
-fn table_of(rows: impl IntoIterator<Item = (WorldRank, String)>, most: usize) -> String {
-    let mut by_text: BTreeMap<String, Vec<WorldRank>> = BTreeMap::new();
-    rows.into_iter().for_each(|(rank, text)| by_text.entry(text).or_default().push(rank));
-    let mut rows: Vec<_> = by_text
-        .into_iter()
-        .map(|(text, ranks)| (ranks.iter().min().copied(), name_ranks(ranks), text))
-        .collect();
-    rows.sort();
-    let width = rows.iter().take(most).map(|(_, ranks, _)| ranks.len()).max().unwrap_or(0).min(40);
-    let more = (rows.len() > most).then(|| format!("\n  and {} more", rows.len() - most));
-    rows.iter()
-        .take(most)
-        .map(|(_, ranks, text)| format!("\n  {ranks:width$.400}  {text}"))
-        .chain(more)
-        .collect()
-}
-
-pub(crate) fn each<'a>(
-    ranks: &'a [WorldRank],
-    text: &'a str,
-) -> impl Iterator<Item = (WorldRank, String)> + 'a {
-    ranks.iter().map(move |&rank| (rank, text.to_owned()))
 }
 
 pub(crate) fn mismatch(what: &dyn Display, calls: impl IntoIterator<Item = (WorldRank, String)>) -> Failure {
@@ -204,19 +46,10 @@ pub(crate) fn mismatch(what: &dyn Display, calls: impl IntoIterator<Item = (Worl
     Failure::new(Error::Mismatch(format!("{what} does not match{}", table(calls))), ranks)
 }
 
-/// The ranks outside the largest side; or all, if no side is the largest.
-pub(crate) fn odd_ranks(mut sides: Vec<Vec<WorldRank>>) -> Vec<WorldRank> {
-    sides.sort_by_key(Vec::len);
-    if matches!(&sides[..], [.., next, largest] if next.len() < largest.len()) {
-        sides.pop();
-    }
-    sides.concat()
-}
-
 /// Whether this rank is the one among the members in this call that probes it for `what`.
 fn is_prober(started: &Started, what: &str) -> bool {
-    let (group, identity) = (&started.group, &started.group.identity);
-    group.world.control().elect(
+    let identity = &started.group.identity;
+    started.world.control().elect(
         digest((what, identity.key, started.number)),
         &identity.members,
         PROBE_TERM,
@@ -227,7 +60,7 @@ fn is_prober(started: &Started, what: &str) -> bool {
 /// Whether a member made another call with this number.
 pub(crate) fn find_mismatch(started: &Started) -> Option<Failure> {
     let identity = &started.group.identity;
-    let own = started.group.world.recorder.find(identity.key, started.number)?;
+    let own = started.world.recorder.find(identity.key, started.number)?;
     let differs =
         |(_, status): &(_, Status)| status.call.as_ref().is_some_and(|(digest, _)| *digest != own.digest);
     let is_found =
@@ -255,8 +88,7 @@ fn on_both_devices(started: &Started, calls: [&Blocked; 2]) -> Failure {
     let members = &started.group.identity.members;
     let mut rows: BTreeMap<_, _> = each(members, "has not made it yet").collect();
     for &Blocked { group, number, .. } in calls {
-        let (answers, _) =
-            ask::<Status>(&started.group.world, members, &Question::Call { group, number }, PATIENT);
+        let (answers, _) = ask::<Status>(&started.world, members, &Question::Call { group, number }, PATIENT);
         for (ranks, status) in &answers {
             rows.extend(status.call.iter().flat_map(|(_, text)| each(ranks, text)));
         }
@@ -268,7 +100,7 @@ fn on_both_devices(started: &Started, calls: [&Blocked; 2]) -> Failure {
 /// Follows the ranks that have not arrived to the calls that they wait in. If that leads back to this call,
 /// the ranks called their groups in different orders, and all those groups fail.
 pub(crate) fn find_deadlock(started: &Started, own: Blocked) {
-    let world = &started.group.world;
+    let world = &started.world;
     if !is_prober(started, "deadlock") {
         return;
     }
@@ -313,15 +145,4 @@ pub(crate) fn find_deadlock(started: &Started, own: Blocked) {
             None => return,
         }
     }
-}
-
-/// A process may exit as soon as it has an error, and take an unsent notice with it. Links keep their order, so
-/// an answer to a later question shows that the notice has left.
-pub(crate) fn await_delivery(world: &WorldCore) {
-    ask::<Status>(world, &world.control().neighbours(), &Question::Call { group: 0, number: 0 }, BRIEF);
-}
-
-pub(crate) fn all_answer(world: &WorldCore, ranks: &[WorldRank]) -> bool {
-    let (answers, _) = ask::<Status>(world, ranks, &Question::Call { group: 0, number: 0 }, BRIEF);
-    answers.iter().map(|(ranks, _)| ranks.len()).sum::<usize>() == ranks.len()
 }

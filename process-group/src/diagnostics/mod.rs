@@ -1,11 +1,12 @@
-//! Records what ranks do, and says what went wrong.
+//! Asks the other ranks what they are doing, and says what went wrong.
 
 pub mod chain;
 pub mod credentials;
+pub mod device_failure;
 pub mod explain;
-pub mod recorder;
+pub mod observer;
 pub mod report;
-pub mod stats;
 pub mod status;
+pub mod survey;
+pub mod table;
 pub mod timeouts;
-pub mod writer;

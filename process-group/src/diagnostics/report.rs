@@ -9,9 +9,9 @@ use std::path::Path;
 use tpu_dist_collectives::{WorldRank, name_ranks};
 
 use self::compare::{Comparison, Finding, Stamp};
-use crate::diagnostics::explain::{each, table};
-use crate::diagnostics::recorder::{CAPACITY, Line, clipped};
-use crate::{Error, Result};
+use crate::diagnostics::table::{each, table};
+use crate::error::{Error, Result};
+use crate::state::recorder::{CAPACITY, Line, clipped};
 
 /// How many damaged files are named.
 const MAX_NAMED_FILES: usize = 16;

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::{WorldRank, name_ranks};
 use tpu_dist_control_plane::{Config, inspect};
 
-use super::credentials;
-use super::explain::{Question, SILENT, each, whole_table};
-use super::recorder::now_us;
-use crate::runtime::world::WorldCore;
-use crate::{Error, Result};
+use crate::diagnostics::credentials;
+use crate::diagnostics::survey::Question;
+use crate::diagnostics::table::{SILENT, each, whole_table};
+use crate::error::{Error, Result};
+use crate::state::recorder::now_us;
+use crate::state::world::WorldCore;
 
 /// How long each rank has to answer.
 const WAIT: Duration = Duration::from_secs(2);
@@ -81,11 +82,8 @@ impl Position {
         let (offered, running) =
             (world.device.offered.load(Ordering::Relaxed), world.device.launches.running());
         let on_device = running.and_then(|launch| {
-            let started = world.device.launches.deadlines().find(launch).cloned()?;
-            Some((
-                started.group.identity.key,
-                world.recorder.find(started.group.identity.key, started.number)?,
-            ))
+            let call = world.device.launches.deadlines().find(launch)?.call.clone();
+            Some((call.group.identity.key, world.recorder.find(call.group.identity.key, call.number)?))
         });
         let open = on_device.or_else(|| world.recorder.oldest_open(|key| healthy.contains_key(&key)));
         // A message that is open holds nobody up until a thread waits for it.

@@ -5,24 +5,25 @@ use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::{WorldRank, name_ranks};
 
-use super::explain::{PATIENT, SILENT, Status, each, statuses, table};
+use crate::backoff::pause;
 use crate::call::digest;
-use crate::runtime::communicator::Started;
-use crate::runtime::wait::pause;
-use crate::{Error, Failure};
+use crate::diagnostics::survey::{PATIENT, Question, Status, patient_statuses};
+use crate::diagnostics::table::{SILENT, each, table};
+use crate::error::{Error, Failure};
+use crate::state::started::Started;
 
 /// How long the rank that has won an election is the only one to diagnose a timeout, and how many such ranks may
-/// fail before each makes its own diagnosis.
+/// fail before each makes its own diagnosis. Each next term is twice as long, since slow ranks take time to ask.
 const DIAGNOSIS_TERM: Duration = Duration::from_millis(1500);
-const DIAGNOSIS_TRIES: usize = 3;
+const DIAGNOSIS_TRIES: u32 = 4;
 
-/// Each rank's status, and the ranks that are silent. On a busy host a live rank can miss one survey, or this one its
-/// answer, so silence is put to the test twice. Both fit in a [`DIAGNOSIS_TERM`].
-fn survey(started: &Started, ranks: &[WorldRank]) -> (Vec<(Vec<WorldRank>, Status)>, Vec<WorldRank>) {
-    match statuses(started, ranks, PATIENT) {
-        (answers, silent) if silent.is_empty() => (answers, silent),
-        _ => statuses(started, ranks, PATIENT * 3 / 2),
-    }
+fn survey(
+    started: &Started,
+    ranks: &[WorldRank],
+    waited: Duration,
+) -> (Vec<(Vec<WorldRank>, Status)>, Vec<WorldRank>) {
+    let question = Question::Call { group: started.group.identity.key, number: started.number };
+    patient_statuses(&started.world, &started.group, ranks, &question, waited)
 }
 
 /// Rows for the ranks that `is_late` picks out, and for those that do not answer.
@@ -45,17 +46,17 @@ fn diagnose_once(
     needs_world: bool,
     diagnose: impl FnOnce(&[WorldRank]) -> Failure,
 ) -> Failure {
-    let (group, world) = (&started.group, &started.group.world);
+    let (group, world) = (&started.group, &started.world);
     let (topic, needed) = match needs_world {
         true => (digest("timeout"), world.ranks()),
         false => (digest(("timeout", group.identity.key, started.number)), group.identity.members.to_vec()),
     };
-    for _ in 0..DIAGNOSIS_TRIES {
-        if world.control().elect(topic, &needed, DIAGNOSIS_TERM, PATIENT) {
+    for term in (0..DIAGNOSIS_TRIES).map(|tries| DIAGNOSIS_TERM * (1 << tries)) {
+        if world.control().elect(topic, &needed, term, PATIENT) {
             break;
         }
         let start = Instant::now();
-        while start.elapsed() < DIAGNOSIS_TERM {
+        while start.elapsed() < term {
             if let Some(found) = world.device.failure().filter(|_| needs_world).or(group.failure()) {
                 return found.clone();
             }
@@ -68,7 +69,7 @@ fn diagnose_once(
 /// Names the ranks that have not given their number to the world's gather of this `round`.
 pub(crate) fn gather_timeout(started: &Started, round: u64) -> Failure {
     diagnose_once(started, true, |needed| {
-        let (answers, silent) = survey(started, needed);
+        let (answers, silent) = survey(started, needed, started.timeout);
         let rows = late(&answers, &silent, |status| status.gathers < round);
         let ranks: Vec<_> = rows.iter().map(|(rank, _)| *rank).collect();
         let (timeout, names) = (started.timeout, name_ranks(ranks.iter().copied()));
@@ -97,8 +98,8 @@ fn describe_timeout(
     missing: &[WorldRank],
     launch: Option<u64>,
 ) -> Failure {
-    let world = &started.group.world;
-    let (answers, silent) = survey(started, needed);
+    let world = &started.world;
+    let (answers, silent) = survey(started, needed, waited);
     let is_late = |status: &Status| launch.map_or(!status.arrived, |launch| status.launches <= launch);
     let mut rows = late(&answers, &silent, is_late);
     // A rank that reads a result stays away from its next call for as long as its device is stalled.

@@ -98,9 +98,9 @@ impl<C: Clone, E> Deadlines<C, E> {
         self.running().is_some_and(|(launch, _)| self.time_at(launch).1 > launch.timeout / 2)
     }
 
-    /// The call that made `launch`, or the next one after it, unless both are confirmed.
-    pub fn find(&self, launch: u64) -> Option<&C> {
-        self.unconfirmed.iter().find(|entry| entry.number >= launch).map(|entry| &entry.call)
+    /// That launch, or the next one after it, unless both are confirmed.
+    pub fn find(&self, launch: u64) -> Option<&Launch<C>> {
+        self.unconfirmed.iter().find(|entry| entry.number >= launch)
     }
 
     /// Another thread may have said so first.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::WorldRank;
 
-use crate::Failure;
+use crate::error::Failure;
 
 /// A rank that goes within this time of an earlier fault is taken to have gone because of it.
 const AFTERMATH: Duration = Duration::from_secs(60);
@@ -129,7 +129,7 @@ impl Health {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Error;
+    use crate::error::Error;
 
     #[test]
     fn a_departure_is_traced_to_the_fault_that_led_to_it() {

@@ -1,5 +1,6 @@
 //! What a rank decides for itself: pure state machines that take the time, and give a decision with its reason.
 
+pub mod clearance;
 pub mod deadlines;
 pub mod health;
 pub mod routes;

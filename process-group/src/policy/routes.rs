@@ -12,7 +12,7 @@ use std::time::Duration;
 use tpu_dist_control_plane::{Digest, Offer, Partition, Proposal, Side, Verdict, partition_digest};
 
 use crate::call::digest;
-use crate::{Handshake, Subgroups};
+use crate::settings::{Handshake, Subgroups};
 
 /// Why a healthy group takes the host route after another group's failure.
 pub const RETIRED: &str = "the device route has failed; destroy the default group and make it again";
@@ -33,7 +33,7 @@ pub enum Promise {
     Lockstep,
 }
 
-/// What holds for every group of a world.
+/// What holds for all the groups of a call or a graph.
 #[derive(Clone, Copy)]
 pub struct Rules {
     pub world_size: usize,
@@ -42,6 +42,8 @@ pub struct Rules {
     pub grace: Duration,
     /// The call's. Waiting for siblings takes half of it at most, which leaves time for the host route.
     pub timeout: Duration,
+    /// One of them is what is left of a larger group.
+    pub is_shrunk: bool,
     /// The device route has failed, with no launch of this rank in doubt.
     pub retired: bool,
     /// How many promised calls, of any group, have found no siblings since the ranks were last seen in step. It
@@ -143,8 +145,7 @@ pub struct Routes {
     size: usize,
     /// The user has promised that every call of the group is in lockstep.
     pub lockstep: bool,
-    /// The group is what is left of a larger one.
-    pub is_shrunk: bool,
+
     /// Known from the start for a group that spans the world, and otherwise from its first promised launch.
     siblings: Option<Siblings>,
     /// Those of the last verdict.
@@ -163,7 +164,7 @@ impl Routes {
         Self {
             size: members.len(),
             lockstep: false,
-            is_shrunk: false,
+
             siblings,
             last_named: None,
             unmet: 0,
@@ -187,7 +188,7 @@ impl Routes {
 
     pub fn obstacle(&self, rules: &Rules) -> Option<Obstacle> {
         let (size, world_size) = (self.size, rules.world_size);
-        if self.is_shrunk {
+        if rules.is_shrunk {
             Some(Obstacle::Forced("a collective on a TPU needs every device of the job, and ranks have been left out by shrink_group".into()))
         } else if size < world_size && rules.subgroups == Subgroups::Host {
             Some(Obstacle::Chosen)
@@ -203,7 +204,8 @@ impl Routes {
         }
     }
 
-    fn is_promised(&self, rules: &Rules, promise: Promise) -> bool {
+    /// Whether the user has promised lockstep for this call.
+    pub fn is_promised(&self, rules: &Rules, promise: Promise) -> bool {
         promise == Promise::Lockstep || self.lockstep || rules.subgroups == Subgroups::Lockstep
     }
 
@@ -307,6 +309,17 @@ pub fn decide_entry(rules: &Rules, promise: Promise, graph: Digest, groups: &[&R
     })
 }
 
+/// What to try after a graph has been split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    /// The same graph, with its scalar constants as inputs.
+    Lifted,
+    /// The collective in the middle on its own, and each side of it as a graph.
+    Halves,
+    /// Every collective on its own.
+    Skinny,
+}
+
 /// What the ranks have said of one graph with fused collectives.
 #[derive(Default)]
 pub struct GraphRoutes {
@@ -316,7 +329,7 @@ pub struct GraphRoutes {
     differs: bool,
     was_offered: bool,
     /// At the last split every rank had offered a graph, on whatever groups, and they were not the same.
-    pub met_others: bool,
+    met_others: bool,
     /// The ranks may differ from run to run, so an agreement holds for one run only.
     pub is_fickle: bool,
 }
@@ -354,6 +367,17 @@ impl GraphRoutes {
         let module =
             if is_promised && !spans_world { widen(digest((graph, "promised", unmet))) } else { graph };
         Some(Decision { action, module, reason, is_promised, is_in_step: is_promised || spans_world })
+    }
+
+    /// Another form is worth a try only if all ranks have come with a graph, and so all try it. `can_be_halved`: it has
+    /// several collectives, and none inside a loop or a branch.
+    pub fn retry(&self, is_lifted: bool, can_be_halved: bool, spans_world: bool) -> Retry {
+        match (self.met_others, is_lifted) {
+            (true, false) => Retry::Lifted,
+            // Sibling groups may run other programs altogether, whose halves would wait for each other in vain.
+            (true, true) if can_be_halved && spans_world => Retry::Halves,
+            _ => Retry::Skinny,
+        }
     }
 
     /// The ranks agree. Says whether the partitions differ from those of the last fused run.

@@ -3,20 +3,24 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tpu_dist_fabric::TICK;
 
-use super::communicator::{Communicator, Started};
-use super::wait::{Waiter, pause};
+use crate::backoff::pause;
 use crate::diagnostics::timeouts;
-use crate::{Group, Result};
+use crate::error::{Error, Result};
+use crate::runtime::pending::Messages;
+use crate::runtime::wait::Waiter;
+use crate::state::communicator::Communicator;
+use crate::state::started::Started;
 
 /// Before a rank arrives: waits until its peers have seen the messages that it has sent them.
-pub(crate) fn flush_messages(group: &Group, started: &Started) -> Result<()> {
-    let mut peers = group.messages.lock().take_unflushed();
+pub(crate) fn flush_messages(messages: &Mutex<Messages>, started: &Started) -> Result<()> {
+    let mut peers = messages.lock().take_unflushed();
     if peers.is_empty() {
         return Ok(());
     }
-    let (world, (flushed, answers)) = (&started.group.world, mpsc::channel());
+    let (world, (flushed, answers)) = (&started.world, mpsc::channel());
     for &peer in &peers {
         let flushed = flushed.clone();
         // The barrier itself finds a peer that has gone.
@@ -46,12 +50,12 @@ pub(crate) struct Earlier {
 
 impl Earlier {
     /// It comes before the barrier is queued itself.
-    pub fn new(group: &Group, started: &Started) -> Self {
-        Self { started: started.clone(), host: group.host.clone(), jobs: group.host.queue.queued() }
+    pub fn new(host: &Arc<Communicator>, started: &Started) -> Self {
+        Self { started: started.clone(), host: host.clone(), jobs: host.queue.queued() }
     }
 
     pub fn is_done(&self) -> bool {
-        let is_receiving = || self.host.world.endpoint.is_receiving(self.host.identity.key);
+        let is_receiving = || self.started.world.endpoint.is_receiving(self.host.identity.key);
         self.host.check().is_err() || self.host.queue.finished() >= self.jobs && !is_receiving()
     }
 
@@ -59,14 +63,14 @@ impl Earlier {
         let (started, start) = (&self.started, Instant::now());
         let timeout = timeout.unwrap_or(started.timeout);
         while !self.is_done() {
-            if self.host.world.settings.frontend.interrupted() {
-                return Err(crate::Error::Interrupted);
+            if self.started.world.settings.frontend.interrupted() {
+                return Err(Error::Interrupted);
             }
             if start.elapsed() > timeout {
-                return Err(started.fail(crate::Error::Timeout(format!(
+                return Err(started.fail(Error::Timeout(format!(
                     "{started} timed out (the timeout is {timeout:?}): an earlier call or receive of rank {} on \
                      host memory has not finished",
-                    self.host.world.rank
+                    self.started.world.rank
                 ))));
             }
             pause(start);

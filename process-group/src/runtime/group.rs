@@ -1,25 +1,30 @@
 //! A group of ranks, as its user sees it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tpu_dist_collectives::{GroupRank, WorldRank};
 use tpu_dist_fabric::TICK;
 
-use super::barrier::{Earlier, flush_messages};
-use super::communicator::{Communicator, Shared};
-use super::messages::Messages;
-use super::monitor;
-use super::queue::CallQueue;
-use super::wait::{AFTER_EXIT, Waiter, describe_loss, pause};
-use super::world::WorldCore;
-use crate::call::{Checked, count};
-use crate::diagnostics::explain;
-use crate::diagnostics::recorder::Route;
+use crate::backoff::{answer_time, pause};
+use crate::call::{Call, Checked, Item, Kind, count};
+use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Cause, Departure};
-use crate::{Call, Error, Failure, Kind, Memory, Result, Work};
+use crate::runtime::barrier::{Earlier, flush_messages};
+use crate::runtime::dispatch::submit;
+use crate::runtime::host::Memory;
+use crate::runtime::monitor;
+use crate::runtime::pending::Messages;
+use crate::runtime::wait::{AFTER_EXIT, Waiter};
+use crate::runtime::work::Work;
+use crate::state::communicator::Communicator;
+use crate::state::identity::Shared;
+use crate::state::loss::describe_loss;
+use crate::state::recorder::Route;
+use crate::state::started::Started;
+use crate::state::world::WorldCore;
 
 /// After this long in which none of its calls has ended, a rank says why it has yet to leave a group.
 const FINISH_NOTICE: Duration = Duration::from_secs(10);
@@ -27,10 +32,10 @@ const FINISH_NOTICE: Duration = Duration::from_secs(10);
 /// Some ranks of a world, in an order. Its collectives are matched by their order, so every member makes the
 /// same ones. Those on host memory and those on the device are ordered apart. Dropping it destroys it.
 pub struct Group {
+    pub(crate) world: Arc<WorldCore>,
     pub(crate) host: Arc<Communicator>,
     pub(crate) device: Arc<Communicator>,
     pub(crate) messages: Mutex<Messages>,
-    pub(crate) is_shrunk: AtomicBool,
 }
 
 impl Group {
@@ -47,9 +52,12 @@ impl Group {
         let (host, device, members) = (channel("host")?, channel("device")?, Arc::<[_]>::from(members));
         let shared = Arc::new(Shared::new([host.key(), device.key()], label));
         shared.set_timeout(world.settings.timeout);
-        let [host, device] = [host, device]
-            .map(|channel| Arc::new(Communicator::new(world, channel, members.clone(), shared.clone())));
-        Ok(Self { host, device, messages: Mutex::default(), is_shrunk: AtomicBool::new(false) })
+        let [host, device] = [host, device].map(|channel| {
+            Arc::new(Communicator::new(channel, (world.rank, world.size), members.clone(), shared.clone()))
+        });
+        world.register(&host);
+        world.register(&device);
+        Ok(Self { world: world.clone(), host, device, messages: Mutex::default() })
     }
 
     pub(crate) fn communicators(&self) -> [&Arc<Communicator>; 2] {
@@ -83,7 +91,7 @@ impl Group {
 
     /// Whether the group has failed, or a member has gone without a goodbye so that its next call will.
     pub fn is_broken(&self) -> bool {
-        self.check().is_err() || self.host.world.vanished(|rank| self.members().contains(&rank)).is_some()
+        self.check().is_err() || self.world.vanished(|rank| self.members().contains(&rank)).is_some()
     }
 
     /// Changes what messages call the group.
@@ -99,19 +107,18 @@ impl Group {
     /// Promises that from here on the group's siblings make the same calls on the device as it does, which saves
     /// their votes. Every rank makes this promise at the same point.
     pub fn promise_lockstep(&self) -> Result<()> {
-        self.device.turn()?.routes.lockstep = true;
+        self.world.turn(&self.device)?.routes.lockstep = true;
         Ok(())
     }
 
     /// Says that this group is what is left of a larger one, so that its device buffers always go through the host.
     /// Every member says so before its first call. The ranks that it has `excluded` explain no later fault.
-    pub fn mark_shrunk(&self, excluded: &[WorldRank]) -> Result<()> {
+    /// The group may have failed already, after a second loss. Its next call says so.
+    pub fn mark_shrunk(&self, excluded: &[WorldRank]) {
         if !excluded.is_empty() {
-            self.host.world.health.lock().handle_shrink(excluded);
+            self.world.health.lock().handle_shrink(excluded);
         }
-        self.is_shrunk.store(true, Ordering::Relaxed);
-        self.device.turn()?.routes.is_shrunk = true;
-        Ok(())
+        self.host.identity.shared.is_shrunk.store(true, Ordering::Relaxed);
     }
 
     /// The members that have died or left the job.
@@ -119,7 +126,7 @@ impl Group {
     /// A call can fail on a closed connection before the ranks have agreed that its other end is lost. So this waits
     /// until each rank that such a failure names has gone or has answered, for about the heartbeat timeout at most.
     pub fn lost_members(&self) -> Result<Vec<GroupRank>> {
-        let (world, start) = (&self.host.world, Instant::now());
+        let (world, start) = (&self.world, Instant::now());
         let has_gone = |rank: &WorldRank| world.health.lock().has_gone(*rank);
         let first = world.health.lock().first_failure().cloned();
         let losses =
@@ -129,7 +136,7 @@ impl Group {
         suspects.dedup();
         while start.elapsed() < world.settings.heartbeat_timeout + AFTER_EXIT {
             suspects.retain(|rank| !has_gone(rank));
-            if suspects.is_empty() || explain::all_answer(world, &suspects) {
+            if suspects.is_empty() || world.all_answer(&suspects, answer_time(start)) {
                 break;
             }
             if world.settings.frontend.interrupted() {
@@ -149,15 +156,15 @@ impl Group {
         if !memory.suits(&checked) {
             return Err(Error::Invalid("the memory does not have an address for each tensor".into()));
         }
-        let turn = self.host.turn()?;
-        let started = self.host.start_collective(&checked, Route::Host)?;
+        let turn = self.world.turn(&self.host)?;
+        let started = Started::collective(&self.world, &self.host, &checked, Route::Host)?;
         if checked.call.kind != Kind::Barrier {
             self.host.identity.shared.on_device.store(false, Ordering::Relaxed);
-            return CallQueue::submit(started, checked, memory, None, wait, turn);
+            return submit(started, checked, memory, None, wait, turn);
         }
-        flush_messages(self, &started)?;
-        let earlier = Earlier::new(self, &started);
-        Ok(CallQueue::submit(started, checked, memory, None, wait, turn)?.covering(earlier))
+        flush_messages(&self.messages, &started)?;
+        let earlier = Earlier::new(&self.host, &started);
+        Ok(submit(started, checked, memory, None, wait, turn)?.covering(earlier))
     }
 
     /// Runs a collective on host memory, after those before it. However it ends, it is done with the memory.
@@ -172,7 +179,7 @@ impl Group {
 
     /// Runs a collective whose one input, in `bytes`, is also its output.
     pub fn run_in_place(&self, call: Call, bytes: &mut [u8]) -> Result<()> {
-        let fits = |item: &crate::Item| {
+        let fits = |item: &Item| {
             item.input == item.output
                 && item.input.len() == 1
                 && count(item.input.first()) * item.dtype.size() == bytes.len()
@@ -189,8 +196,9 @@ impl Group {
     /// A receive may never be matched, so those that are open get only a moment. It fails if the group has.
     pub fn finish(&self) -> Result<()> {
         self.check()?;
-        let (started, start) = (self.host.step("the end of the calls"), Instant::now());
-        let (world, mut waiter) = (&self.host.world, Waiter::new(&started));
+        let (started, start) =
+            (Started::step(&self.world, &self.host, "the end of the calls"), Instant::now());
+        let (world, mut waiter) = (&self.world, Waiter::new(&started));
         let progress = || {
             let finished: u64 = self.communicators().iter().map(|each| each.queue.finished()).sum();
             (finished, world.device.launches.running())
@@ -214,48 +222,48 @@ impl Group {
                 ));
             }
         }
-        self.finish_messages()
+        let messages = std::mem::take(&mut *self.messages.lock());
+        messages.finish(world, &self.host)
     }
 
     /// Whether a call on device buffers could be launched as a module.
-    #[doc(hidden)]
     pub fn may_launch(&self) -> Result<bool> {
-        let rules = self.device.world.rules(self.device.timeout());
-        Ok(self.members().len() > 1 && self.device.turn()?.routes.obstacle(&rules).is_none())
+        let rules = self.world.rules([&self.device], self.device.timeout());
+        Ok(self.members().len() > 1 && self.world.turn(&self.device)?.routes.obstacle(&rules).is_none())
     }
 
     /// Fails the group on every member, for a fault in this rank's data.
-    #[doc(hidden)]
     pub fn fail(&self, reason: String) {
-        self.host.fail(Error::Backend(reason));
+        self.world.fail_group(&self.host, Error::Backend(reason));
     }
 
     /// Ends the calls that are under way, here and on the other members, and refuses later ones.
     pub fn abort(&self) {
-        let (host, rank) = (&self.host, self.host.world.rank);
+        let (host, rank) = (&self.host, self.world.rank);
         if host.check().is_ok() {
             let aborted = |error, ranks| Failure {
                 group: Some(host.identity.shared.label.lock().clone()),
                 ..Failure::new(error, ranks)
             };
-            host.refuse(aborted(Error::Backend(format!("{} was aborted", host.identity)), vec![rank]));
+            self.world
+                .refuse(host, aborted(Error::Backend(format!("{} was aborted", host.identity)), vec![rank]));
             let (mut text, mut ranks) = (format!("rank {rank} aborted {}", host.identity), vec![rank]);
             // The others may have yet to notice the loss that this rank is acting on.
-            let cause = host.world.health.lock().cause(Departure { rank, clean: true }, Instant::now());
+            let cause = self.world.health.lock().cause(Departure { rank, clean: true }, Instant::now());
             if let Cause::Departure(Departure { rank: lost, clean: false }) = cause {
                 let loss;
-                (loss, ranks) = describe_loss(&host.world, lost);
+                (loss, ranks) = describe_loss(&self.world, lost);
                 text += &format!(": {loss}");
             }
-            host.world.announce(host.scope(), aborted(Error::PeerLost(text), ranks));
+            self.world.announce(host.scope(), aborted(Error::PeerLost(text), ranks));
         }
         self.close();
     }
 
     /// Destroys the group. Queued calls still run, unless they stall; [`Self::finish`] waits for them.
     pub fn close(&self) {
-        if self.host.world.owner.is_current() {
-            self.host.world.close_communicators(&self.communicators().map(Arc::clone));
+        if self.world.owner.is_current() {
+            self.world.close_communicators(&self.communicators().map(Arc::clone));
         }
     }
 }

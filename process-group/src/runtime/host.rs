@@ -3,7 +3,7 @@
 use tpu_dist_fabric::{Error, Reduction, Region, Session};
 
 use crate::call::{Checked, Counts, splits};
-use crate::{Item, Kind, Tensors};
+use crate::call::{Item, Kind, Tensors};
 
 /// Where a call's tensors are in host memory.
 pub struct Memory {

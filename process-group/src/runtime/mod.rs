@@ -1,12 +1,15 @@
 //! Worlds, groups and the threads that carry their calls out.
 
 pub mod barrier;
-pub mod communicator;
+pub mod completion;
+pub mod dispatch;
 pub mod group;
 pub mod host;
+pub mod ledger;
 pub mod messages;
 pub mod monitor;
-pub mod queue;
+pub mod pending;
+pub mod result_cell;
 pub mod wait;
 pub mod work;
 pub mod world;

@@ -10,14 +10,15 @@ use std::time::{Duration, Instant};
 use tpu_dist_collectives::name_ranks;
 use tpu_dist_fabric::TICK;
 
-use super::communicator::Started;
-use super::wait::{HEARSAY, frozen, lost};
-use super::world::{LAUNCHED, WorldCore};
-use crate::device::Event;
 use crate::diagnostics::timeouts;
+use crate::error::{Error, Failure, Result};
 use crate::policy::deadlines::{Alarm, Facts, Launch};
 use crate::policy::health::Scope;
-use crate::{Error, Failure, Result};
+use crate::runtime::wait::HEARSAY;
+use crate::state::launches::{Event, LaunchedCall};
+use crate::state::loss::{frozen, lost};
+use crate::state::started::Started;
+use crate::state::world::{LAUNCHED, WorldCore};
 
 const PERIOD: Duration = TICK.saturating_mul(2);
 /// The exit code of a rank whose device is stuck: `EX_SOFTWARE`.
@@ -25,10 +26,11 @@ pub(crate) const STUCK_EXIT_CODE: i32 = 70;
 
 /// Starts watching the launch that `started` has just made, and gives its number.
 pub(crate) fn watch(started: &Started, event: Event) -> Result<u64> {
-    let world = &started.group.world;
+    let world = &started.world;
     let number = world.launches() - 1;
     LAUNCHED.fetch_add(1, Ordering::Relaxed);
-    let launch = Launch { number, at: Instant::now(), timeout: started.timeout, call: started.clone() };
+    let call = LaunchedCall { group: started.group.clone(), number: started.number, name: started.name };
+    let launch = Launch { number, at: Instant::now(), timeout: started.timeout, call };
     if world.device.launches.deadlines().handle_launch(launch, event) {
         for (name, body) in
             [("tpu-dist-watch", keep_time as fn(&Arc<WorldCore>)), ("tpu-dist-events", follow)]
@@ -43,16 +45,16 @@ pub(crate) fn watch(started: &Started, event: Event) -> Result<u64> {
 }
 
 /// Notes what has finished, and fails the device route if a launch has failed.
-pub(crate) fn poll(world: &WorldCore) {
+pub(crate) fn poll(world: &Arc<WorldCore>) {
     while let Some((launch, error)) = world.device.launches.poll() {
-        fail_launch(&launch.call, launch.number, error);
+        fail_launch(&Started::of_launch(world, &launch), launch.number, error);
     }
 }
 
 /// What is behind an error of the core. That may be a mismatch or a lost rank, of which the control plane is
 /// about to tell.
 pub(crate) fn first_cause(started: &Started, error: Error) -> Failure {
-    let (world, start) = (&started.group.world, Instant::now());
+    let (world, start) = (&started.world, Instant::now());
     if error == Error::Interrupted {
         return error.into();
     }
@@ -64,7 +66,7 @@ pub(crate) fn first_cause(started: &Started, error: Error) -> Failure {
 
 /// Fails the device route for a launch that the core says has failed, and gives the first cause.
 pub(crate) fn fail_launch(started: &Started, launch: u64, error: Error) -> Error {
-    let (world, cause) = (&started.group.world, first_cause(started, error));
+    let (world, cause) = (&started.world, first_cause(started, error));
     let is_news = world.check_device().is_ok();
     let error = world.fail_device(started, cause);
     world.device.launches.deadlines().handle_failed(launch, Instant::now());
@@ -77,7 +79,7 @@ pub(crate) fn fail_launch(started: &Started, launch: u64, error: Error) -> Error
 
 /// What may have stopped a launch that the ledger has confirmed: a rank that vanished or froze before it ran.
 fn suspicion(started: &Started) -> Option<Failure> {
-    let world = &started.group.world;
+    let world = &started.world;
     if let Some(departure) = world.vanished(|_| true) {
         return Some(lost(world, started, departure));
     }
@@ -121,10 +123,11 @@ fn keep_time(world: &Arc<WorldCore>) {
             can_confirm: !is_closed(world) && world.departure(|gone| gone.clean).is_none(),
             route_failed: world.device.failure().is_some(),
             rank_vanished: world.vanished(|_| true).is_some(),
-            stuck_after: world.stuck_exit,
+            stuck_after: world.settings.stuck_exit,
         };
         let due = world.device.launches.deadlines().check(facts, Instant::now());
-        let Some((alarm, Launch { call: started, number, .. })) = due else { continue };
+        let Some((alarm, launch)) = due else { continue };
+        let (started, number) = (Started::of_launch(world, &launch), launch.number);
         tracing::debug!(?alarm, launch = number, "{started} has not finished");
         let fault = match (alarm, world.device.failure()) {
             (Alarm::Stuck, Some(failure)) => {
@@ -139,20 +142,20 @@ fn keep_time(world: &Arc<WorldCore>) {
             world.fail_device(&started, fault);
         }
     }
-    // The launches hold the world alive.
+    // The launches hold their groups and their results.
     world.device.launches.deadlines().forget_unconfirmed();
 }
 
 /// Runs `start`, which waits inside the device's runtime for every rank, and ends the process if one has gone.
 pub(crate) fn guard_start(started: &Started, start: impl FnOnce() -> Result<()>) -> Result<()> {
-    let world = &started.group.world;
+    let world = &started.world;
     let (returned, has_returned) = mpsc::channel::<()>();
     let guard = move || {
         let still_waits = |wait| has_returned.recv_timeout(wait) == Err(mpsc::RecvTimeoutError::Timeout);
         while still_waits(PERIOD) {
             let gone = world.departure(|_| true).map(|departure| lost(world, started, departure).error);
             if let Some(fault) = started.group.check().err().or(gone)
-                && world.stuck_exit.is_some_and(still_waits)
+                && world.settings.stuck_exit.is_some_and(still_waits)
             {
                 exit_stuck(world, &fault, "cannot start without every rank");
             }

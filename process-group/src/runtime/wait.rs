@@ -4,16 +4,18 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use tpu_dist_collectives::{WorldRank, name_ranks};
-use tpu_dist_control_plane::Loss;
+use tpu_dist_collectives::WorldRank;
 use tpu_dist_fabric::{Stall, TICK};
 
-use super::communicator::{Communicator, Started};
-use super::world::WorldCore;
-use crate::diagnostics::explain::{self, Blocked};
+use crate::backoff::answer_time;
+use crate::diagnostics::explain;
 use crate::diagnostics::timeouts;
-use crate::policy::health::{Cause, Departure};
-use crate::{Error, Failure, Result};
+use crate::error::{Error, Failure, Result};
+use crate::policy::health::Departure;
+use crate::state::communicator::Communicator;
+use crate::state::loss::{frozen_members, gone_member, lost};
+use crate::state::started::Started;
+use crate::state::world::WorldCore;
 
 /// A rank may finish its part of a call and exit while others still work on theirs. So a rank that has gone
 /// is a fault only once a wait has stalled for this long.
@@ -42,11 +44,6 @@ impl Probes {
         }
         due
     }
-}
-
-/// Sleeps between two polls, for longer as the wait goes on.
-pub(crate) fn pause(start: Instant) {
-    std::thread::sleep((start.elapsed() / 8).min(TICK));
 }
 
 thread_local! {
@@ -94,23 +91,19 @@ impl<'a> Waiter<'a> {
     /// Fails if the group has, or if the user has interrupted the wait.
     pub fn check(&mut self) -> Result<()> {
         self.started.group.check()?;
-        if self.started.group.world.settings.frontend.interrupted() {
-            Err(Error::Interrupted)
-        } else {
-            Ok(())
-        }
+        if self.started.world.settings.frontend.interrupted() { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     /// The same, after a tick with no progress.
     pub fn tick(&mut self) -> Result<()> {
-        let (group, world) = (&self.started.group, &self.started.group.world);
+        let (group, world) = (&self.started.group, &self.started.world);
         self.check()?;
         if self.probes.is_none() && !self.is_in_ledger {
             self.awaiting = Awaiting::new(world, &group.identity.members);
         }
         if self.probes.get_or_insert_with(Probes::new).due() && world.settings.frontend.is_only_thread() {
             self.published = true;
-            let blocked = Blocked::new(self.started);
+            let blocked = explain::blocked_in(self.started);
             *world.blocked.lock() = Some(blocked.clone());
             explain::find_deadlock(self.started, blocked);
         }
@@ -121,72 +114,20 @@ impl<'a> Waiter<'a> {
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         if self.published {
-            *self.started.group.world.blocked.lock() = None;
+            *self.started.world.blocked.lock() = None;
         }
     }
 }
 
-/// The failure of a wait in `what` that needs a rank that has gone. It names the first cause.
-pub(crate) fn lost(world: &WorldCore, what: &dyn Display, departure: Departure) -> Failure {
-    let cause = world.health.lock().cause(departure, Instant::now());
-    let (text, ranks) = match cause {
-        Cause::Departure(Departure { rank, clean: true }) => {
-            (format!("rank {rank} left the job or destroyed the group first"), vec![rank])
-        }
-        Cause::Departure(Departure { rank, clean: false }) => describe_loss(world, rank),
-        Cause::Failure(first) => {
-            (format!("a rank that it needs has left after this failure: {first}"), first.ranks)
-        }
-    };
-    Failure::new(Error::PeerLost(format!("{what} cannot finish: {text}")), ranks)
-}
-
-/// What became of `rank`, and of the ranks that were lost with it.
-pub(crate) fn describe_loss(world: &WorldCore, rank: WorldRank) -> (String, Vec<WorldRank>) {
-    let own = world.loss(world.rank);
-    let is_own = own.is_some();
-    let (ranks, is_paused) = own
-        .or_else(|| world.loss(rank))
-        .map_or((vec![rank], false), |Loss { ranks, is_paused, .. }| (ranks, is_paused));
-    let (names, (is, was)) =
-        (name_ranks(ranks.iter().copied()), if ranks.len() == 1 { ("is", "was") } else { ("are", "were") });
-    let silence =
-        format!("after {:?} of silence (TPU_DIST_HEARTBEAT_TIMEOUT)", world.settings.heartbeat_timeout);
-    let text = if is_own {
-        format!("{names} {was} paused or cut off, and the other ranks have gone on alone {silence}")
-    } else if is_paused {
-        format!("{names} {is} paused, not dead, but can no longer be reached and {was} given up {silence}")
-    } else if world.endpoint.is_alive(rank).is_none() {
-        format!(
-            "{names} {was} killed, crashed, or can no longer be reached. A host that does not answer at all is given up {silence}"
-        )
-    } else {
-        format!("{names} {was} killed, crashed, or can no longer be reached")
-    };
-    (text, ranks)
-}
-
-/// A member that has gone: any that vanished, or else one of `missing` that said goodbye.
-fn gone_member(group: &Communicator, missing: &[WorldRank]) -> Option<Departure> {
-    group
-        .world
-        .departure(|gone| if gone.clean { missing } else { &group.identity.members[..] }.contains(&gone.rank))
-}
-
-/// The ranks that have been silent for longer than a call's `timeout`.
-pub(crate) fn frozen(world: &WorldCore, timeout: Duration) -> Vec<WorldRank> {
-    let silent = world.control().silent();
-    silent.into_iter().filter(|&(_, silence)| silence > timeout).map(|(rank, _)| rank).collect()
-}
-
-pub(crate) fn frozen_members(group: &Communicator, timeout: Duration) -> Vec<WorldRank> {
-    frozen(&group.world, timeout).into_iter().filter(|rank| group.identity.members.contains(rank)).collect()
-}
-
 /// Explains a connection that `rank` closed. It may have done so because of another rank's fault.
-pub(crate) fn hung_up(group: &Communicator, what: &dyn Display, rank: WorldRank) -> Failure {
-    let (world, start) = (&group.world, Instant::now());
-    let is_unexplained = || group.check().is_ok() && gone_member(group, &[]).is_none();
+pub(crate) fn hung_up(
+    world: &WorldCore,
+    group: &Communicator,
+    what: &dyn Display,
+    rank: WorldRank,
+) -> Failure {
+    let start = Instant::now();
+    let is_unexplained = || group.check().is_ok() && gone_member(world, group, &[]).is_none();
     while start.elapsed() < HEARSAY && is_unexplained() {
         std::thread::sleep(TICK / 5);
     }
@@ -194,11 +135,11 @@ pub(crate) fn hung_up(group: &Communicator, what: &dyn Display, rank: WorldRank)
     let mut is_alive = world.endpoint.is_alive(rank);
     // If its whole host has gone, no rank there is left to say so.
     while is_alive.is_none() && start.elapsed() < HOST_LOSS && is_unexplained() && !has_left() {
-        is_alive = explain::all_answer(world, &[rank]).then_some(true);
+        is_alive = world.all_answer(&[rank], answer_time(start)).then_some(true);
         std::thread::sleep(TICK / 5);
     }
     let clean = has_left() || is_alive == Some(true);
-    let mut failure = lost(world, what, gone_member(group, &[]).unwrap_or(Departure { rank, clean }));
+    let mut failure = lost(world, what, gone_member(world, group, &[]).unwrap_or(Departure { rank, clean }));
     let is_remote = world.endpoint.host(rank) != world.endpoint.host(world.rank);
     if let Error::PeerLost(text) = &mut failure.error
         && clean
@@ -239,13 +180,13 @@ impl<'a, 'b> Watcher<'a, 'b> {
         let (started, group) = (self.started, &self.started.group);
         group.check()?;
         self.waiter.as_mut().map_or(Ok(()), |waiter| waiter.tick())?;
-        check_descriptors(&group.world, started)?;
+        check_descriptors(&started.world, started)?;
         if stall.waited > AFTER_EXIT {
-            if let Some(departure) = gone_member(group, stall.missing) {
-                return Err(lost(&group.world, started, departure));
+            if let Some(departure) = gone_member(&started.world, group, stall.missing) {
+                return Err(lost(&started.world, started, departure));
             }
             if group.queue.is_closing() {
-                let rank = group.world.rank;
+                let rank = started.world.rank;
                 let text = format!("rank {rank} destroyed the group before {started} finished");
                 return Err(Failure::new(Error::PeerLost(text), [rank]));
             }
@@ -257,10 +198,10 @@ impl<'a, 'b> Watcher<'a, 'b> {
             return Ok(());
         }
         // The ranks that would wait for one that has left may be the very ones that are absent.
-        if let Some(departure) = gone_member(group, &group.identity.members)
+        if let Some(departure) = gone_member(&started.world, group, &group.identity.members)
             && explain::lacks_a_member(started)
         {
-            return Err(lost(&group.world, started, departure));
+            return Err(lost(&started.world, started, departure));
         }
         // A member whose call went to the device never shows up here.
         explain::find_mismatch(started).map_or(Ok(()), Err)
@@ -275,11 +216,13 @@ impl<'a, 'b> Watcher<'a, 'b> {
                 self.stopped.unwrap_or_else(|| Error::Backend(format!("{started} was stopped")).into())
             }
             Mismatch(calls) => explain::mismatch(started, group.identity.members.iter().copied().zip(calls)),
-            Died(rank) | Left(rank) => hung_up(group, started, rank),
-            other => Error::Backend(format!("{started} failed on rank {}: {other}", group.world.rank)).into(),
+            Died(rank) | Left(rank) => hung_up(&started.world, group, started, rank),
+            other => {
+                Error::Backend(format!("{started} failed on rank {}: {other}", started.world.rank)).into()
+            }
         };
         // A rank may have timed out and exited while a frozen one, above it in the tree, held its notice up.
-        let frozen = frozen_members(group, started.timeout);
+        let frozen = frozen_members(&started.world, group, started.timeout);
         started.fail(match failure.error {
             Error::PeerLost(_) if !frozen.is_empty() && group.check().is_ok() => {
                 timeouts::timeout(started, started.timeout, &frozen, None)

@@ -3,56 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
 use tpu_dist_collectives::GroupRank;
 use tpu_dist_fabric::TICK;
 
-use super::barrier::Earlier;
-use super::communicator::Started;
-use super::messages::Pending;
-use super::wait::Waiter;
-use crate::Result;
-use crate::device::{Fence, Launched};
 use crate::diagnostics::timeouts;
-
-type Callback = Box<dyn FnOnce() + Send>;
-
-/// Where the thread that runs a call leaves its result.
-pub(crate) struct Outcome<T> {
-    state: Mutex<(Option<T>, Vec<Callback>)>,
-    arrived: Condvar,
-}
-
-impl<T: Clone> Outcome<T> {
-    pub fn new() -> Self {
-        Self { state: Mutex::new((None, Vec::new())), arrived: Condvar::new() }
-    }
-
-    /// The callbacks run before any wait ends.
-    pub fn set(&self, result: T) {
-        let mut state = self.state.lock();
-        state.0 = Some(result);
-        state.1.drain(..).for_each(|callback| callback());
-        self.arrived.notify_all();
-    }
-
-    pub fn get(&self, wait: Duration) -> Option<T> {
-        let mut state = self.state.lock();
-        if !wait.is_zero() {
-            self.arrived.wait_while_for(&mut state, |(result, _)| result.is_none(), wait);
-        }
-        state.0.clone()
-    }
-
-    pub fn notify(&self, callback: Callback) {
-        let mut state = self.state.lock();
-        if state.0.is_some() { callback() } else { state.1.push(callback) }
-    }
-}
+use crate::error::Result;
+use crate::runtime::barrier::Earlier;
+use crate::runtime::completion::{Fence, Launched};
+use crate::runtime::pending::Pending;
+use crate::runtime::result_cell::ResultCell;
+use crate::runtime::wait::Waiter;
+use crate::state::started::Started;
 
 enum State {
     Done,
-    Queued(Started, Arc<Outcome<Result<()>>>),
+    Queued(Started, Arc<ResultCell<Result<()>>>),
     Message(Pending),
     Launched(Launched),
     /// A barrier on the host, which also waits for the device.
@@ -69,7 +34,7 @@ impl Work {
         Self(State::Done)
     }
 
-    pub(crate) fn queued(started: Started, outcome: Arc<Outcome<Result<()>>>) -> Self {
+    pub(crate) fn queued(started: Started, outcome: Arc<ResultCell<Result<()>>>) -> Self {
         Self(State::Queued(started, outcome))
     }
 

@@ -231,8 +231,9 @@ class Fusable(_Artifact):  # type: ignore[misc]
         variant, outputs = self._run_fused(args)
         if outputs is not None:
             return outputs
-        graph, can_be_cut = variant.graph, min(self._groups) >= 0
-        if graph.differs():
+        graph, can_be_halved = variant.graph, min(self._groups) >= 0 and len(self._groups) > 1
+        groups = [each.native for each in _backends(self._distinct, args) if each is not None]
+        if (retry := graph.retry(groups, False, can_be_halved)) == "lifted":
             if variant.lifted is None:
                 variant.lifted = self._lift(args)
             lifted, inputs = variant.lifted
@@ -242,11 +243,9 @@ class Fusable(_Artifact):  # type: ignore[misc]
             if outputs is not None:
                 return outputs
             graph = attempt.graph
+            retry = graph.retry(groups, True, can_be_halved)
         self._report(variant, graph)
-        # Sibling groups may run other programs altogether, whose parts would wait for each other in vain.
-        backends = _backends(self._distinct, args)
-        spans_world = any(each and len(each.members) == each.world.size for each in backends)
-        if graph.differs() and spans_world and can_be_cut and len(self._groups) > 1:
+        if retry == "halves":
             variant.parts = variant.parts or self._cut(args, sorted(self._groups)[len(self._groups) // 2])
             return variant.parts(list(args))
         variant.split = variant.split or self._cut(args, None)

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::diagnostics::recorder::{FORMAT, Header};
+use crate::state::recorder::{FORMAT, Header};
 
 /// The most that is read of one file. A full ring is about 1 MiB.
 const MAX_FILE_BYTES: u64 = 64 << 20;

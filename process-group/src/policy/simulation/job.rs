@@ -1,6 +1,7 @@
 //! Runs a program. Threads, devices, the host route and the network are models; every decision is the real one.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,10 +10,13 @@ use tpu_dist_control_plane::proto::{Event, Node, Tree};
 use tpu_dist_control_plane::{Digest, GroupCall, Offer, Verdict, partition_digest};
 use tpu_dist_fabric::TICK;
 
-use super::programs::{GRACE, GroupId, Op, Program};
-use crate::Subgroups;
+use super::programs::{Form, GRACE, GroupId, Op, Program};
+use super::rings::{Device, Rings};
 use crate::call::digest;
-use crate::policy::routes::{Action, Decision, GraphRoutes, Routes, Rules, Signature, decide_entry, widen};
+use crate::policy::routes::{
+    Action, Decision, GraphRoutes, Retry, Routes, Rules, Signature, decide_entry, widen,
+};
+use crate::settings::Subgroups;
 
 /// As in the control plane's driver.
 const POST_DELAY: Duration = Duration::from_millis(15);
@@ -36,10 +40,14 @@ enum Wait {
     Time(Instant),
     Order(Box<Asking>, Instant),
     Verdict(Box<Asking>),
+    /// With the launch order, for the rings that hold posts up.
+    Posting(Box<Asking>),
     /// For the device to finish this many launches, and then for the rest.
     Device(usize, Option<Box<Wait>>),
     Arrive(Meeting, bool),
     Meeting(Meeting, bool),
+    /// For the rings of a group to end, and then for the rest.
+    Rings(GroupId, Option<Box<Wait>>),
     Sending(usize),
     Message(usize, usize),
 }
@@ -79,6 +87,9 @@ pub struct Job {
     pub program: Program,
     /// For each call that a rank has staged after a vote, the step that it was in.
     pub hosted_steps: Vec<usize>,
+    pub rings: Rings,
+    /// How often a graph has run fused with its constants lifted, and as a half.
+    pub fused_retries: [usize; 2],
     ranks: Vec<Rank>,
     now: Instant,
     inputs: BTreeMap<(Instant, u64), (usize, Input)>,
@@ -114,6 +125,8 @@ impl Job {
         let mut job = Self {
             ranks: (0..).zip(std::mem::take(&mut program.ops)).map(rank).collect(),
             longest_delay_us: program.random.choice([100, 100, 3000]).unwrap(),
+            rings: Rings::default(),
+            fused_retries: [0; 2],
             program,
             hosted_steps: Vec::new(),
             now,
@@ -151,10 +164,12 @@ impl Job {
     }
 
     fn is_over(&self) -> bool {
-        self.ranks.iter().all(|rank| {
-            let is_idle = rank.threads.iter().all(|thread| thread.ops.is_empty() && thread.wait.is_none());
-            is_idle && rank.posts.is_empty() && rank.node.confirmed() == rank.node.launches()
-        })
+        self.rings.is_empty()
+            && self.ranks.iter().all(|rank| {
+                let is_idle =
+                    rank.threads.iter().all(|thread| thread.ops.is_empty() && thread.wait.is_none());
+                is_idle && rank.posts.is_empty() && rank.node.confirmed() == rank.node.launches()
+            })
     }
 
     fn schedule(&mut self, at: Instant, rank: usize, input: Input) {
@@ -176,7 +191,9 @@ impl Job {
             Input::Flush => self.flush(rank),
             Input::Timer | Input::Wake => {}
         }
-        if is_wake || self.ranks.iter().flat_map(|rank| &rank.threads).any(|thread| thread.verdict.is_some())
+        if is_wake
+            || !self.rings.is_empty()
+            || self.ranks.iter().flat_map(|rank| &rank.threads).any(|thread| thread.verdict.is_some())
         {
             self.run_threads();
         }
@@ -220,7 +237,23 @@ impl Job {
                     moved = true;
                 }
             }
+            moved |= self.advance_rings();
         }
+    }
+
+    fn advance_rings(&mut self) -> bool {
+        if self.rings.is_empty() {
+            return false;
+        }
+        let device = |rank: &Rank| Device {
+            launches: rank.node.launches() + rank.posts.len() as u64,
+            confirmed: rank.node.confirmed(),
+            queued: rank.launched.len(),
+        };
+        let devices: Vec<_> = self.ranks.iter().map(device).collect();
+        let (moved, wakes) = self.rings.advance(&mut self.program, &devices, self.now);
+        wakes.into_iter().for_each(|at| self.schedule(at, 0, Input::Wake));
+        moved
     }
 
     /// Takes one step of a thread, if it can.
@@ -250,6 +283,7 @@ impl Job {
             subgroups: Subgroups::Vote,
             grace: GRACE,
             timeout: HANG,
+            is_shrunk: false,
             retired: false,
             unmet: self.ranks[rank].unmet,
         }
@@ -307,8 +341,9 @@ impl Job {
                     .then(|| routes[0].decide(&rules, promise, signature(module), true)),
                 routes[0].siblings().map(|siblings| vec![siblings.digest]),
             ),
-            Op::Graph(ref calls, true, promise) => {
-                let graph = graphs.entry(digest(calls)).or_default();
+            Op::Graph(ref calls, Some(ref form), promise) => {
+                let graph = graphs.entry(digest((calls, form))).or_default();
+                graph.is_fickle = form.is_lifted || form.is_half;
                 (graph.decide(&rules, promise, fingerprint(&op), &routes), graph.fused.clone())
             }
             Op::Graph(_, _, promise) => (decide_entry(&rules, promise, fingerprint(&op), &routes), None),
@@ -335,24 +370,53 @@ impl Job {
         Some(Wait::Order(Box::new(Asking { op, groups, decision, offer }), gives_up))
     }
 
-    /// A call takes the host route, and a graph makes its collectives one by one.
+    /// A call takes a ring or the host route. A graph is tried in another form, or makes its collectives one by one.
     fn refused(&mut self, rank: usize, index: usize, op: &Op) -> Option<Wait> {
-        match *op {
-            Op::Call(group, ..) => {
-                let number = self.number(rank, group, false);
-                self.after_device(rank, Wait::Arrive((group, number, true), true))
-            }
-            Op::Graph(ref calls, _, promise) => {
-                let ops = &mut self.ranks[rank].threads[index].ops;
-                ops.push_front(Op::LeaveGraph);
-                calls
-                    .iter()
-                    .rev()
-                    .for_each(|&(group, module)| ops.push_front(Op::Call(group, module, promise)));
-                None
-            }
+        let (calls, form, promise) = match op {
+            &Op::Call(group, ..) => return self.without_module(rank, group),
+            Op::Graph(calls, form, promise) => (calls, form, *promise),
             _ => unreachable!(),
+        };
+        let spans_world =
+            calls.iter().any(|&(group, _)| self.program.groups[group].0.len() == self.ranks.len());
+        let retry = |form: &Form| {
+            self.ranks[rank].graphs[&digest((calls, form))].retry(
+                form.is_lifted,
+                calls.len() > 1,
+                spans_world,
+            )
+        };
+        let skinny = |&(group, module): &(GroupId, u8)| Op::Call(group, module, promise);
+        let next: Vec<Op> = match form.as_ref().map(|form| (retry(form), form)) {
+            Some((Retry::Lifted, form)) => {
+                vec![Op::Graph(calls.clone(), Some(Form { is_lifted: true, ..form.clone() }), promise)]
+            }
+            Some((Retry::Halves, form)) => {
+                let half = |part: Range<usize>| {
+                    let form = Form { is_half: true, ..form.part(part.clone()) };
+                    (!part.is_empty()).then(|| Op::Graph(calls[part].to_vec(), Some(form), promise))
+                };
+                let middle = calls.len() / 2;
+                [half(0..middle), Some(skinny(&calls[middle])), half(middle + 1..calls.len())]
+                    .into_iter()
+                    .flatten()
+                    .collect()
+            }
+            _ => calls.iter().map(skinny).chain([Op::LeaveGraph]).collect(),
+        };
+        next.into_iter().rev().for_each(|op| self.ranks[rank].threads[index].ops.push_front(op));
+        None
+    }
+
+    /// A rank may wait for a ring at once, or go on. A staged call waits for its inputs, and for the group's rings.
+    fn without_module(&mut self, rank: usize, group: GroupId) -> Option<Wait> {
+        let number = self.number(rank, group, false);
+        if self.program.has_rings && !(digest((group, number)) >> 1).is_multiple_of(4) {
+            self.rings.start(rank, (group, number), self.ranks[rank].launched.len(), self.now);
+            return self.program.random.bool().then_some(Wait::Rings(group, None));
         }
+        let arrive = Wait::Arrive((group, number, true), true);
+        self.after_device(rank, Wait::Rings(group, Some(Box::new(arrive))))
     }
 
     fn number(&mut self, rank: usize, group: GroupId, on_device: bool) -> u64 {
@@ -395,6 +459,18 @@ impl Job {
                     .then_some(None)
                     .ok_or(wait)
             }
+            Wait::Rings(group, ref then) => {
+                let (members, is_over) = (self.program.groups[group].0.clone(), !self.rings.has(rank, group));
+                if self.block(rank, index, &members, is_over) {
+                    Ok(then.clone().map(|then| *then))
+                } else {
+                    Err(wait)
+                }
+            }
+            Wait::Posting(asking) if !self.rings.holds_posts(rank) => {
+                self.ranks[rank].has_order = true;
+                Ok(self.offer(rank, index, asking))
+            }
             Wait::Sending(number) => {
                 self.sent.insert(number);
                 Ok(None)
@@ -432,6 +508,10 @@ impl Job {
 
     fn offer(&mut self, rank: usize, index: usize, asking: Box<Asking>) -> Option<Wait> {
         let Action::Propose(proposal) = asking.decision.action else {
+            if self.rings.holds_posts(rank) {
+                self.ranks[rank].has_order = false;
+                return Some(Wait::Posting(asking));
+            }
             self.ranks[rank].posts.push(asking.offer.clone());
             self.schedule(self.now + POST_DELAY, rank, Input::Flush);
             return self.conclude(rank, index, *asking, Verdict::Launch { partitions: Vec::new() });
@@ -460,8 +540,10 @@ impl Job {
                 self.hosted_steps.push(self.ranks[rank].step);
                 return self.refused(rank, index, &op);
             }
-            (Op::Graph(calls, true, _), Verdict::Launch { partitions }) => {
-                let graph = self.ranks[rank].graphs.get_mut(&digest(calls)).unwrap();
+            (Op::Graph(calls, Some(form), _), Verdict::Launch { partitions }) => {
+                self.fused_retries[0] += usize::from(form.is_lifted && form.constant != 0);
+                self.fused_retries[1] += usize::from(form.is_half);
+                let graph = self.ranks[rank].graphs.get_mut(&digest((calls, form))).unwrap();
                 if !partitions.is_empty() {
                     graph.handle_launch(&partitions);
                     assert!(
@@ -481,9 +563,13 @@ impl Job {
                 self.ranks[rank].entered = groups;
                 return self.refused(rank, index, &op);
             }
-            (Op::Graph(calls, true, _), Verdict::Split { sides }) => {
+            (Op::Graph(calls, Some(form), _), Verdict::Split { sides }) => {
                 let world_size = self.ranks.len();
-                self.ranks[rank].graphs.get_mut(&digest(calls)).unwrap().handle_split(&sides, world_size);
+                self.ranks[rank]
+                    .graphs
+                    .get_mut(&digest((calls, form)))
+                    .unwrap()
+                    .handle_split(&sides, world_size);
                 return self.refused(rank, index, &op);
             }
             _ => return self.refused(rank, index, &op),
@@ -519,9 +605,12 @@ fn fingerprint(op: &Op) -> Digest {
     let groups = groups_of(op);
     widen(match op {
         &Op::Call(_, module, _) => digest(module),
-        Op::Graph(calls, ..) => {
+        Op::Graph(calls, form, _) => {
             let place = |group| groups.iter().position(|&other| other == group);
-            digest(calls.iter().map(|&(group, module)| (place(group), module)).collect::<Vec<_>>())
+            let compute = form.as_ref().map(|form| {
+                (&form.differences, if form.is_lifted { form.constant.min(1) } else { 2 * form.constant })
+            });
+            digest((calls.iter().map(|&(group, module)| (place(group), module)).collect::<Vec<_>>(), compute))
         }
         _ => unreachable!(),
     })

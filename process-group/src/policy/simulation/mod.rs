@@ -5,9 +5,14 @@
 
 mod job;
 mod programs;
+mod rings;
+
+use std::collections::BTreeMap;
 
 use job::Job;
 use programs::{CHECKED_STEPS, Program};
+
+use crate::policy::clearance::Go;
 
 /// Seeds that make rare cases of siblings at different points of a loop: beside a group's calls of its own, and
 /// with a graph that the loop runs twice.
@@ -20,13 +25,24 @@ fn seeds() -> impl Iterator<Item = u64> {
 
 #[test]
 fn every_launch_has_all_its_ranks_and_no_program_fails_or_hangs() {
-    let (mut launches, mut host_calls) = (0, 0);
+    let mut seen = BTreeMap::<_, usize>::new();
     for seed in seeds() {
         let job = Job::run(Program::anything(seed));
-        (launches, host_calls) = (launches + job.launches(), host_calls + job.hosted_steps.len());
+        let decided = |go| job.rings.decisions.iter().filter(|&&each| each == go).count();
+        for (what, count) in [
+            ("launches", job.launches()),
+            ("lost votes", job.hosted_steps.len()),
+            ("rings cleared", decided(Go::Ring)),
+            ("rings held back", decided(Go::AskAgain)),
+            ("rings sent to the host", decided(Go::Host)),
+            ("graphs fused with lifted constants", job.fused_retries[0]),
+            ("halves fused", job.fused_retries[1]),
+        ] {
+            *seen.entry(what).or_default() += count;
+        }
     }
-    println!("{launches} launches, {host_calls} calls through the host");
-    assert!(launches > 0 && host_calls > 0);
+    println!("{seen:?}");
+    assert!(seen.values().all(|&count| count > 0), "{seen:?}");
 }
 
 #[test]

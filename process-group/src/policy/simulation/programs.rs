@@ -9,7 +9,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use tpu_dist_collectives::WorldRank;
 
-use crate::{Handshake, Promise};
+use crate::policy::routes::Promise;
+use crate::settings::Handshake;
 
 pub const GRACE: Duration = Duration::from_secs(2);
 /// A loop's steps count from 1 after its disturbance.
@@ -22,8 +23,8 @@ const DEFAULT: GroupId = 0;
 #[derive(Clone, Debug)]
 pub enum Op {
     Call(GroupId, u8, Promise),
-    /// A compiled graph: its collectives, whether it is fused, and the promise.
-    Graph(Vec<(GroupId, u8)>, bool, Promise),
+    /// A compiled graph: its collectives, the rest of it if they are fused, and the promise.
+    Graph(Vec<(GroupId, u8)>, Option<Form>, Promise),
     LeaveGraph,
     /// A collective on CPU tensors, by a number of its own; or with `false`, one that another backend makes.
     HostCall(GroupId, usize, bool),
@@ -38,6 +39,32 @@ pub enum Op {
     Step(usize),
 }
 
+/// What a fused graph holds beside its collectives.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Form {
+    /// Tells apart the compiled functions and their halves, each of which remembers its own verdicts.
+    pub name: Vec<usize>,
+    /// A scalar of the rank's own, or zero.
+    pub constant: u8,
+    /// The collectives, by their index, before which this rank computes something of its own.
+    pub differences: Vec<usize>,
+    pub is_lifted: bool,
+    pub is_half: bool,
+}
+
+impl Form {
+    /// That of the graph which has only the collectives in `range`.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        let kept = self.differences.iter().filter(|index| range.contains(index));
+        Self {
+            name: [&self.name[..], &[range.start, range.end]].concat(),
+            differences: kept.map(|index| index - range.start).collect(),
+            is_lifted: false,
+            ..*self
+        }
+    }
+}
+
 /// A mesh axis: each rank's group on it.
 #[derive(Clone)]
 struct Axis {
@@ -50,6 +77,8 @@ struct Axis {
 enum Spmd {
     Call(usize, u8, Promise),
     Graph(Vec<(usize, u8)>, bool, Promise),
+    /// A fused graph that differs: each rank's form of it, and the collective before which the rank breaks it in two.
+    Differing(Vec<(usize, u8)>, Vec<(Form, usize)>, Promise),
 }
 
 pub struct Program {
@@ -61,6 +90,8 @@ pub struct Program {
     pub groups: Vec<(Arc<[WorldRank]>, bool)>,
     pub ops: Vec<VecDeque<Op>>,
     pub story: String,
+    /// Whether some calls that no module takes are large enough for a ring.
+    pub has_rings: bool,
     /// The first is the default group.
     axes: Vec<Axis>,
     numbers: usize,
@@ -79,6 +110,7 @@ impl Program {
             groups: Vec::new(),
             ops: vec![VecDeque::new(); size],
             story: format!("mesh {shape:?}"),
+            has_rings: false,
             axes: Vec::new(),
             numbers: 0,
         };
@@ -138,19 +170,50 @@ impl Program {
         Spmd::Graph((0..random.usize(1..4)).map(|_| call(random)).collect(), is_fused, promise)
     }
 
+    fn differing_graph(&mut self, axes: &[usize]) -> Spmd {
+        let (name, size, random) = (self.number(), self.size(), &mut self.random);
+        let promise =
+            if self.handshake == Handshake::Off || random.bool() { Promise::Lockstep } else { Promise::None };
+        let count = random.usize(1..7);
+        let call = |_| (if random.bool() { 0 } else { *random.choice(axes).unwrap() }, random.u8(0..3));
+        let calls: Vec<_> = (0..count).map(call).collect();
+        let [has_constants, has_differences, has_breaks] = [2, 2, 4].map(|odds| random.u8(0..odds) == 0);
+        let (differs_at, breaks_at) = (random.usize(0..calls.len()), random.usize(0..calls.len()));
+        let form = |rank: usize| {
+            let constant = if has_constants { 1 + rank as u8 } else { 0 };
+            let differences = Vec::from_iter((has_differences && random.bool()).then_some(differs_at));
+            (
+                Form { name: vec![name], constant, differences, ..Form::default() },
+                if has_breaks && random.bool() { breaks_at } else { 0 },
+            )
+        };
+        let forms = (0..size).map(form).collect();
+        Spmd::Differing(calls, forms, promise)
+    }
+
     fn add_spmd(&mut self, spmd: &Spmd) {
         for rank in 0..self.size() {
             let group = |axis: usize| self.axes[axis].groups[rank];
-            let op = match spmd {
-                &Spmd::Call(axis, module, promise) => Op::Call(group(axis), module, promise),
-                Spmd::Graph(calls, is_fused, promise) => Op::Graph(
-                    calls.iter().map(|&(axis, module)| (group(axis), module)).collect(),
-                    *is_fused,
-                    *promise,
-                ),
+            let on_groups =
+                |calls: &[(usize, u8)]| calls.iter().map(|&(axis, module)| (group(axis), module)).collect();
+            let ops = match spmd {
+                &Spmd::Call(axis, module, promise) => vec![Op::Call(group(axis), module, promise)],
+                Spmd::Graph(calls, is_fused, promise) => {
+                    vec![Op::Graph(on_groups(calls), is_fused.then(Form::default), *promise)]
+                }
+                Spmd::Differing(calls, forms, promise) => {
+                    let (form, cut) = &forms[rank];
+                    let parts = [0..*cut, *cut..calls.len()].into_iter().filter(|part| !part.is_empty());
+                    parts
+                        .map(|part| {
+                            Op::Graph(on_groups(&calls[part.clone()]), Some(form.part(part)), *promise)
+                        })
+                        .collect()
+                }
             };
             let longest = if self.random.u8(0..20) == 0 { 80_000 } else { 2_000 };
-            self.ops[rank].extend([Op::Pause(Duration::from_micros(self.random.u64(0..longest))), op]);
+            self.ops[rank].push_back(Op::Pause(Duration::from_micros(self.random.u64(0..longest))));
+            self.ops[rank].extend(ops);
         }
     }
 
@@ -179,7 +242,7 @@ impl Program {
             if is_compiled && !(is_mixed && self.random.bool()) {
                 self.ops[rank].push_back(Op::Graph(
                     calls.clone(),
-                    self.handshake != Handshake::Off,
+                    (self.handshake != Handshake::Off).then(Form::default),
                     Promise::None,
                 ));
             } else {
@@ -260,7 +323,10 @@ impl Program {
     pub fn anything(seed: u64) -> Self {
         let mut program = Self::new(seed);
         let axes: Vec<usize> = (0..program.axes.len()).collect();
-        let usual: Vec<Spmd> = (0..4).map(|_| program.random_spmd(&axes)).collect();
+        let mut usual: Vec<Spmd> = (0..4).map(|_| program.random_spmd(&axes)).collect();
+
+        usual.extend(program.random.bool().then(|| program.differing_graph(&axes)));
+        program.has_rings = program.random.bool();
         for _ in 0..program.random.usize(4..24) {
             if program.random.u8(0..5) < 2 {
                 program.add_disturbance();

@@ -1,97 +1,23 @@
 //! Enters launches in the control plane's ledger.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use tpu_dist_compile_handshake::Listings;
+use parking_lot::MutexGuard;
 use tpu_dist_control_plane::{self as control, Gather, MAX_UNCONFIRMED, Offer, Proposal, Ticket, Verdict};
 use tpu_dist_fabric::TICK;
 
-use super::launches::Launches;
 use crate::diagnostics::timeouts;
-use crate::policy::routes::{Action, Decision, RETIRED, Rules};
-use crate::runtime::communicator::Started;
-use crate::runtime::wait::{AFTER_EXIT, HEARSAY, Waiter, lost};
-use crate::runtime::world::WorldCore;
-use crate::{Error, Failure, Result, World};
-
-#[derive(Default)]
-pub(crate) struct DeviceState {
-    /// Once set, the ranks' launches are out of step for good.
-    failure: OnceLock<Failure>,
-    /// How many launches this rank has made or is offering.
-    pub offered: AtomicU64,
-    /// How many gathers over the world this rank has given its number to.
-    pub gathers: AtomicU64,
-    /// As [`Rules::unmet`].
-    unmet: AtomicU64,
-    pub listings: Listings,
-    pub launches: Launches,
-    /// Held from an offer to its launch.
-    order: Mutex<()>,
-    /// Whether every rank's core has transfers.
-    pub has_transfers: AtomicBool,
-    /// Read by each ring that runs, and written to post a launch.
-    rings: RwLock<()>,
-    /// How many threads are deferring work in a region, which another thread's launch would cut.
-    regions: AtomicU64,
-}
-
-/// While it lives, this rank has no launch that other ranks have yet to make.
-pub(crate) struct Clearance<'a> {
-    _shared: Option<RwLockReadGuard<'a, ()>>,
-    _alone: Option<RwLockWriteGuard<'a, ()>>,
-}
-
-impl DeviceState {
-    pub fn failure(&self) -> Option<&Failure> {
-        self.failure.get()
-    }
-
-    /// Says whether it is the first failure.
-    pub fn fail(&self, failure: &Failure) -> bool {
-        if let Error::Backend(_) = failure.error {
-            self.launches.deadlines().distrust_unfinished();
-        }
-        self.failure.set(failure.clone()).is_ok()
-    }
-}
-
-#[doc(hidden)]
-impl World {
-    /// Waits for the rings that run. No other begins until [`Self::close_region`].
-    pub fn open_region(&self) -> Result<()> {
-        loop {
-            if let Some(_no_ring) = self.0.device.rings.try_write_for(TICK) {
-                self.0.device.regions.fetch_add(1, Ordering::Relaxed);
-                return Ok(());
-            }
-            if self.0.settings.frontend.interrupted() {
-                return Err(Error::Interrupted);
-            }
-        }
-    }
-
-    pub fn close_region(&self) {
-        self.0.device.regions.fetch_sub(1, Ordering::Relaxed);
-    }
-}
+use crate::error::{Failure, Result};
+use crate::policy::clearance::RingFacts;
+use crate::policy::routes::{Action, Decision, RETIRED};
+use crate::runtime::wait::{AFTER_EXIT, HEARSAY, Waiter};
+use crate::state::loss::lost;
+use crate::state::started::Started;
+use crate::state::world::WorldCore;
 
 impl WorldCore {
-    pub fn rules(&self, timeout: Duration) -> Rules {
-        Rules {
-            world_size: self.size as usize,
-            handshake: self.settings.handshake,
-            subgroups: self.settings.subgroups,
-            grace: self.settings.vote_grace,
-            timeout,
-            unmet: self.device.unmet.load(Ordering::Relaxed),
-            retired: self.device_is_retired(),
-        }
-    }
-
     /// Calls `poll`, which waits a tick at most, until it has a value or the call's time is up.
     pub fn await_launch<T>(
         self: &Arc<Self>,
@@ -153,19 +79,18 @@ impl WorldCore {
         let start = Instant::now();
         let expired = || grace.is_some_and(|grace| start.elapsed() > grace);
         let poll = || Ok(self.device.order.try_lock_for(TICK).map(Some).or(expired().then_some(None)));
-        started.group.world.await_launch(started, self.launches(), outlasting(started, grace), false, poll)
+        started.world.await_launch(started, self.launches(), outlasting(started, grace), false, poll)
     }
 
-    /// It does not wait. A ring that must be `alone` also keeps other rings out. One that is `in_region` has cut
-    /// that region already.
-    pub fn clear_for_ring(&self, alone: bool, in_region: bool) -> Option<Clearance<'_>> {
-        let rings = &self.device.rings;
-        let clearance = match alone {
-            true => Clearance { _shared: None, _alone: Some(rings.try_write()?) },
-            false => Clearance { _shared: Some(rings.try_read()?), _alone: None },
-        };
-        let is_deferring = self.device.regions.load(Ordering::Relaxed) > u64::from(in_region);
-        (!is_deferring && self.launches() <= self.control().confirmed()).then_some(clearance)
+    /// A ring that is `in_region` has cut that region already.
+    pub fn ring_facts(&self, holds_posts: bool, in_region: bool) -> RingFacts {
+        RingFacts {
+            holds_posts,
+            launches: self.launches(),
+            confirmed: self.control().confirmed(),
+            is_deferring: self.device.regions.load(Ordering::Relaxed) > u64::from(in_region),
+            route_failed: self.device.failure().is_some(),
+        }
     }
 
     /// Makes the offer as decided. A post's verdict names no partition.

@@ -5,19 +5,27 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::error::{Error, Result};
 use crate::policy::deadlines::{Deadlines, Launch};
-use crate::runtime::communicator::Started;
-use crate::{Error, Result};
+use crate::state::communicator::Communicator;
 
 /// A test, which does not wait, of whether some work on the device has finished. It fails if that work did.
 pub(crate) type Event = Arc<dyn Fn() -> Result<bool> + Send + Sync>;
 
+/// The call that made a launch.
+#[derive(Clone)]
+pub(crate) struct LaunchedCall {
+    pub group: Arc<Communicator>,
+    pub number: u64,
+    pub name: &'static str,
+}
+
 /// No event is asked under the lock, since a core may need a lock of its own to answer.
 #[derive(Default)]
-pub(crate) struct Launches(Mutex<Deadlines<Started, Event>>);
+pub(crate) struct Launches(Mutex<Deadlines<LaunchedCall, Event>>);
 
 impl Launches {
-    pub fn deadlines(&self) -> MutexGuard<'_, Deadlines<Started, Event>> {
+    pub fn deadlines(&self) -> MutexGuard<'_, Deadlines<LaunchedCall, Event>> {
         self.0.lock()
     }
 
@@ -27,7 +35,7 @@ impl Launches {
     }
 
     /// Forgets the launches that have finished well. It stops at one that has failed, and gives it.
-    pub fn poll(&self) -> Option<(Launch<Started>, Error)> {
+    pub fn poll(&self) -> Option<(Launch<LaunchedCall>, Error)> {
         loop {
             let (launch, event) = self.deadlines().running().cloned()?;
             let asked = Instant::now();

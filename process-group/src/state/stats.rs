@@ -38,6 +38,11 @@ impl Counter {
     }
 }
 
+/// Counts bytes of device buffers that have been copied to or from host memory.
+pub fn count_staged(bytes: u64) {
+    Counter::StagedBytes.add(bytes);
+}
+
 /// Every counter, by name, since the process started.
 pub fn stats() -> Vec<(&'static str, u64)> {
     let traffic = Traffic::now();

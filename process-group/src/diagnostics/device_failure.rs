@@ -1,33 +1,22 @@
 //! Fails the device route, and words why.
 
 use std::io::Write;
-
 use std::sync::Arc;
 
 use tpu_dist_control_plane::{self as control, Offer, Side};
 
-use crate::diagnostics::explain::{odd_ranks, table};
+use crate::diagnostics::table::{odd_ranks, table};
+use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Departure, Scope};
 use crate::policy::routes::is_graph;
-use crate::runtime::communicator::Started;
-use crate::runtime::wait::lost;
-use crate::runtime::world::WorldCore;
-use crate::{Error, Failure, Result};
+use crate::state::loss::lost;
+use crate::state::started::Started;
+use crate::state::world::WorldCore;
 
 impl WorldCore {
-    pub fn check_device(&self) -> Result<()> {
-        self.device.failure().map_or(Ok(()), |failure| Err(failure.error.clone()))
-    }
-
     /// Fails this call's group if the device route has failed.
     pub fn require_device(&self, started: &Started) -> Result<()> {
         self.device.failure().map_or(Ok(()), |failure| Err(started.fail(failure.clone())))
-    }
-
-    /// Whether the device route has failed with none of this rank's launches in doubt, so that its tensors are
-    /// sound and other groups can go on through the host.
-    pub fn device_is_retired(&self) -> bool {
-        self.device.failure().is_some() && self.launches() <= self.control().confirmed()
     }
 
     /// Fails the device route and this call's group on every rank, and gives the first failure.
@@ -73,7 +62,7 @@ impl WorldCore {
             &control::Failure::Gone { rank, launch, clean } => {
                 let (departure, call) =
                     (Departure { rank, clean }, self.device.launches.deadlines().find(launch).cloned());
-                match call {
+                match call.map(|launch| Started::of_launch(self, &launch)) {
                     Some(started) => {
                         (started.group.scope().groups, started.locate(lost(self, &started, departure)))
                     }
@@ -148,7 +137,7 @@ impl WorldCore {
         }
     }
 
-    pub(super) fn ledger_error(self: &Arc<Self>, started: &Started, failure: &control::Failure) -> Error {
+    pub(crate) fn ledger_error(self: &Arc<Self>, started: &Started, failure: &control::Failure) -> Error {
         if let &control::Failure::Gone { rank, clean, .. } = failure {
             let cause = lost(self, started, Departure { rank, clean });
             started.fail(cause.clone());

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
 
 use crate::call::Checked;
-use crate::runtime::communicator::Identity;
+use crate::state::identity::Identity;
 
 /// The version of the saved form.
 pub(crate) const FORMAT: u32 = 1;
@@ -25,6 +25,9 @@ const MAX_KEPT_PARTS: usize = 64;
 /// The longest text of such a call, and of a group. Both may list something for each member.
 const MAX_CALL_BYTES: usize = 1000;
 const MAX_GROUP_BYTES: usize = 200;
+
+/// Stands between a call and its source line, where ranks tell each other what they called.
+pub(crate) const SITE_GAP: &str = "  ";
 
 /// What was called.
 #[derive(Clone)]
@@ -109,6 +112,19 @@ pub(crate) struct Line {
     pub started_us: u64,
     /// When it finished on the host route, or was launched on the device route.
     pub ended_us: Option<u64>,
+}
+
+impl Line {
+    /// The call and its source line.
+    pub fn brief(&self) -> String {
+        format!("{:.900}{SITE_GAP}{}", self.call, self.site)
+    }
+
+    /// The same, with its number and group.
+    pub fn full(&self) -> String {
+        let number = self.number.map(|number| format!("#{number} ")).unwrap_or_default();
+        format!("{number}{:.900} on {}  {}", self.call, self.group, self.site)
+    }
 }
 
 /// The first line of a saved record. Each further line is a [`Line`], newest first, so that a file that is cut
@@ -279,7 +295,7 @@ mod tests {
 
     use super::*;
     use crate::call::{Call, Item, Kind, Tensors};
-    use crate::runtime::communicator::Shared;
+    use crate::state::identity::Shared;
 
     #[test]
     fn neither_the_ring_nor_a_line_grows_with_the_group() {

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::launches::Event;
-use crate::runtime::communicator::Started;
+use crate::backoff::pause;
+use crate::error::{Error, Result};
 use crate::runtime::monitor;
-use crate::runtime::wait::{AFTER_EXIT, pause};
-use crate::{Error, Result};
+use crate::runtime::wait::AFTER_EXIT;
+use crate::state::launches::Event;
+use crate::state::started::Started;
 
 /// How long a barrier waits for a launch of another group that some rank has yet to make.
 const UNCONFIRMED_GRACE: Duration = Duration::from_secs(1);
@@ -23,14 +24,14 @@ pub(crate) struct Launched {
 impl Launched {
     /// Fails if the launch is known not to give its results.
     fn check(&self) -> Result<()> {
-        if self.started.group.world.control().confirmed() <= self.launch {
+        if self.started.world.control().confirmed() <= self.launch {
             return self.started.group.check();
         }
         self.check_device()
     }
 
     fn check_device(&self) -> Result<()> {
-        let world = &self.started.group.world;
+        let world = &self.started.world;
         world.check_device().or_else(|failure| {
             monitor::poll(world);
             if world.device.launches.deadlines().has_succeeded(self.launch) { Ok(()) } else { Err(failure) }
@@ -40,7 +41,7 @@ impl Launched {
     fn has_finished(&self) -> Result<bool> {
         (self.event)().map_err(|error| {
             // An earlier launch may have failed first.
-            monitor::poll(&self.started.group.world);
+            monitor::poll(&self.started.world);
             monitor::fail_launch(&self.started, self.launch, error)
         })
     }
@@ -50,7 +51,7 @@ impl Launched {
     }
 
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        let (started, world) = (&self.started, &self.started.group.world);
+        let (started, world) = (&self.started, &self.started.world);
         let Some(timeout) = timeout.or(self.blocks.then_some(started.timeout)) else { return self.check() };
         let start = Instant::now();
         world.await_launch(started, self.launch, timeout, false, || {
@@ -79,13 +80,13 @@ pub(crate) struct Fence {
 
 impl Fence {
     pub fn new(started: &Started, event: Event) -> Self {
-        let launches = started.group.world.control().launches();
+        let launches = started.world.control().launches();
         Self { started: started.clone(), event, launches, made: Instant::now() }
     }
 
     /// A launch that is still unconfirmed is another group's, whose members may make it only after the barrier.
     fn is_passed(&self, since: Instant) -> bool {
-        let world = &self.started.group.world;
+        let world = &self.started.world;
         let confirmed = world.control().confirmed();
         // Whoever reads the result of a failed computation gets its error.
         let is_idle = (self.event)().unwrap_or(true);
@@ -98,11 +99,11 @@ impl Fence {
     }
 
     pub fn is_done(&self) -> bool {
-        self.started.group.world.check_device().is_err() || self.is_passed(self.made)
+        self.started.world.check_device().is_err() || self.is_passed(self.made)
     }
 
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        let (started, group, world) = (&self.started, &self.started.group, &self.started.group.world);
+        let (started, group, world) = (&self.started, &self.started.group, &self.started.world);
         let (timeout, start) = (timeout.unwrap_or(started.timeout), Instant::now());
         while !self.is_passed(start) && world.check_device().is_ok() {
             group.check()?;

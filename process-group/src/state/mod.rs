@@ -1,0 +1,13 @@
+//! What a rank's threads share: its world, its communicators, its launches and its record of calls.
+
+pub mod communicator;
+pub mod device;
+pub mod identity;
+pub mod launches;
+pub mod loss;
+pub mod queue;
+pub mod recorder;
+pub mod started;
+pub mod stats;
+pub mod world;
+pub mod writer;
