@@ -98,7 +98,9 @@ pub(crate) fn patient_statuses(
         let frozen: BTreeSet<_> = frozen(world, timeout.min(FROZEN_AFTER)).into_iter().collect();
         let is_out = |rank: &WorldRank| frozen.contains(rank) || world.health.lock().has_gone(*rank);
         let (out, slow): (Vec<_>, Vec<_>) = silent.into_iter().partition(is_out);
-        if slow.is_empty() || start.elapsed() > LONGEST_SURVEY || group.failure().is_some() {
+        // Ranks that neither answer nor are silent lie behind a silent one, or this rank is too slow to hear them.
+        let is_settled = slow.is_empty() && (answered.len() == ranks.len() || !out.is_empty());
+        if is_settled || start.elapsed() > LONGEST_SURVEY || group.failure().is_some() {
             return (answers, out);
         }
         pause(start);

@@ -7,7 +7,7 @@ use tpu_dist_collectives::{WorldRank, name_ranks};
 
 use crate::backoff::pause;
 use crate::call::digest;
-use crate::diagnostics::survey::{PATIENT, Question, Status, patient_statuses};
+use crate::diagnostics::survey::{Question, Status, patient_statuses};
 use crate::diagnostics::table::{SILENT, each, table};
 use crate::error::{Error, Failure};
 use crate::state::started::Started;
@@ -52,7 +52,7 @@ fn diagnose_once(
         false => (digest(("timeout", group.identity.key, started.number)), group.identity.members.to_vec()),
     };
     for term in (0..DIAGNOSIS_TRIES).map(|tries| DIAGNOSIS_TERM * (1 << tries)) {
-        if world.control().elect(topic, &needed, term, PATIENT) {
+        if world.control().elect(topic, &needed, term, term) {
             break;
         }
         let start = Instant::now();
@@ -141,7 +141,12 @@ fn describe_timeout(
     } else {
         culprits.clone()
     };
+    let unheard: Vec<_> = needed.iter().copied().filter(|rank| !accounted.contains(rank)).collect();
     let text = match rows.is_empty() {
+        true if !unheard.is_empty() => format!(
+            "{started}{site} timed out (the timeout is {waited:?}), and the machine is too busy to learn how far {} got",
+            name_ranks(unheard)
+        ),
         true if launch.is_some() && oldest.is_some() => format!(
             "{started}{site} timed out (the timeout is {waited:?}): every rank has launched it, but {} has not \
              finished on the device of {}",

@@ -364,6 +364,8 @@ impl GraphRoutes {
             .iter()
             .map(|group| group.siblings.is_none().then_some([group.unmet, rules.unmet]))
             .collect();
+        // A rank that would launch its graph unasked next time must not agree with one that may not hold it then.
+        let graph = if self.is_fickle { widen(digest((graph, "fickle"))) } else { graph };
         let module =
             if is_promised && !spans_world { widen(digest((graph, "promised", unmet))) } else { graph };
         Some(Decision { action, module, reason, is_promised, is_in_step: is_promised || spans_world })
