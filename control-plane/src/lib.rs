@@ -23,7 +23,8 @@
 //!         let config = Config { rank, peers, secret: [7; 32], heartbeat_timeout: wait, connect_timeout: wait };
 //!         scope.spawn(move || {
 //!             let plane = ControlPlane::start(listener, config, Arc::new(())).unwrap();
-//!             let graph = Offer { module: [1; 32], group calls: vec![], label: "step".into(), site: "train.py:8".into() };
+//!             let (label, site) = ("step".into(), "train.py:8".into());
+//!             let graph = Offer { module: [1; 32], group_calls: vec![], label, site };
 //!             let verdict = plane.propose(graph, Proposal::Graph).wait(wait);
 //!             assert!(matches!(verdict, Some(Ok(Verdict::Launch { .. }))));
 //!         });

@@ -13,6 +13,7 @@ use super::merged::{Call, Claim, MergedOffer, Mode, Terms, clip};
 use super::phase::Phase;
 use super::ranges::Ranges;
 use super::{after, agreement};
+use crate::Digest;
 
 /// The offers that stand for one launch.
 #[derive(Default)]
@@ -158,13 +159,17 @@ impl Arbiter {
         }
     }
 
-    pub fn handle_launch(&mut self, round: &Round) {
-        let offer = &round.offers[0];
-        let spans_world = || offer.claims().any(|claim| claim.call.members.len() == self.world);
-        match offer.terms.mode {
-            Mode::Vote(_) | Mode::Entry(_) => self.phase.handle_launch(Some(offer.terms.module)),
+    /// Whether a vote would give way at once, for lack of some rank.
+    pub fn has_given_up(&self) -> bool {
+        !self.away.is_empty()
+    }
+
+    /// `mode` is the least of the launch's offers, and `spans_world` says whether one of its groups is the world.
+    pub fn handle_launch(&mut self, mode: Mode, module: Digest, spans_world: bool) {
+        match mode {
+            Mode::Vote(_) | Mode::Entry(_) => self.phase.handle_launch(Some(module)),
             // The calls inside a graph show no more than the entry into it did.
-            Mode::Firm | Mode::Posted if !spans_world() => {}
+            Mode::Firm | Mode::Posted if !spans_world => {}
             _ => self.phase.handle_launch(None),
         }
     }

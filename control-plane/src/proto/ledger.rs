@@ -1,16 +1,17 @@
 //! The root's record of who offered what for each open launch. It confirms launches, and carries out the
 //! arbiter's rulings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::WorldRank;
 
 use super::arbiter::{Arbiter, Occasion, Round, Ruling};
 use super::hosted::Hosted;
-use super::merged::{MergedOffer, Mode, evidence};
+use super::merged::{MergedOffer, Mode, Terms, evidence};
 use super::partitions::Registry;
 use super::ranges::Ranges;
+use super::summary::Summary;
 use super::wire::{Batch, Conflict, Departure, Message, Outcome};
 use super::{after, agreement};
 
@@ -23,6 +24,9 @@ const STRAGGLER_WAIT: Duration = Duration::from_millis(700);
 /// A vote that has waited this long asks whether the ranks that it lacks are waiting for it. It asks again at
 /// intervals that double up to the second.
 const POLL_DELAY: (Duration, Duration) = (Duration::from_millis(25), Duration::from_millis(100));
+
+/// How long a summary waits for the remaining ranks. After that the arbiter needs to see the offers.
+pub const SUMMARY_WAIT: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 struct Entry {
@@ -51,6 +55,10 @@ pub struct Ledger {
     world: u32,
     confirmed: u64,
     entries: BTreeMap<u64, Entry>,
+    /// Offers that are not in `entries` yet, and when they must be spelt out.
+    summaries: BTreeMap<u64, (Summary, Instant)>,
+    /// The open launches for which summaries no longer count.
+    spelt_out: BTreeSet<u64>,
     hosted: Hosted,
     arbiter: Arbiter,
     registry: Registry,
@@ -72,7 +80,7 @@ impl Ledger {
 
     /// Open launches and remembered host calls.
     pub fn len(&self) -> usize {
-        self.entries.len() + self.hosted.len()
+        self.entries.len() + self.summaries.len() + self.hosted.len()
     }
 
     pub fn poll_messages(&mut self) -> Vec<Message> {
@@ -80,7 +88,8 @@ impl Ledger {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.values().map(|timer| timer.at).chain(self.audit_at).min()
+        let summaries = self.summaries.values().map(|&(_, due)| due);
+        self.timers.values().map(|timer| timer.at).chain(self.audit_at).chain(summaries).min()
     }
 
     pub fn handle_batch(&mut self, batch: Batch, now: Instant) -> Result<(), Conflict> {
@@ -96,13 +105,24 @@ impl Ledger {
             self.arbiter.handle_back(&merged.ranks);
             ruled |= self.admit(launch, merged, now)?;
         }
+        for (launch, summary) in batch.summaries {
+            if launch < self.confirmed || self.spelt_out.contains(&launch) {
+                continue;
+            }
+            match self.summaries.entry(launch) {
+                btree_map::Entry::Occupied(mut kept) => kept.get_mut().0.merge(summary),
+                btree_map::Entry::Vacant(place) => _ = place.insert((summary, now + SUMMARY_WAIT)),
+            }
+        }
         if ruled {
             self.sweep()?;
         }
         self.advance()?;
         let occasion =
             if batch.blocked.is_empty() { Occasion::Offers } else { Occasion::Blocked(&batch.blocked) };
-        self.review(self.timers.keys().copied().collect(), occasion)
+        self.review(self.timers.keys().copied().collect(), occasion)?;
+        self.review_summaries(now);
+        Ok(())
     }
 
     /// `rank` is gone, and with it the way to the rest of `subtree`. `count` comes from its goodbye.
@@ -154,7 +174,38 @@ impl Ledger {
         if !voters.is_empty() {
             self.out.push(Message::Poll(voters));
         }
+        self.review_summaries(now);
         Ok(())
+    }
+
+    /// Confirms the next launch if its summary shows that all ranks agree. A summary waits for more only while
+    /// nothing speaks against its launch. Otherwise its ranks spell their offers out, and every rule applies to those.
+    fn review_summaries(&mut self, now: Instant) {
+        let is_calm = self.horizon.is_none() && self.hosted.len() == 0 && !self.arbiter.has_given_up();
+        for (launch, (summary, due)) in std::mem::take(&mut self.summaries) {
+            let may_agree = is_calm && summary.sums.is_some() && !self.entries.contains_key(&launch);
+            if may_agree && summary.count < self.world && now < due {
+                self.summaries.insert(launch, (summary, due));
+            } else if !(may_agree && launch == self.confirmed && self.confirm(&summary)) {
+                self.spelt_out.insert(launch);
+                self.out.push(Message::SpellOut(launch));
+            }
+        }
+        self.spelt_out = self.spelt_out.split_off(&self.confirmed);
+    }
+
+    /// Says whether `summary` was enough to confirm the next launch.
+    fn confirm(&mut self, Summary { count, mode, sums }: &Summary) -> bool {
+        let Some(sums) = sums.as_ref().filter(|sums| *count == self.world && sums.checksum == 0) else {
+            return false;
+        };
+        let partitions: Option<Vec<_>> = sums.partitions.iter().map(|sum| self.registry.find(sum)).collect();
+        let Some(partitions) = partitions else { return false };
+        self.arbiter.handle_launch(*mode, sums.module, partitions.iter().any(|known| known.is_whole));
+        self.confirmed += 1;
+        let named = partitions.iter().map(|known| known.name()).collect();
+        self.out.push(Message::Confirmed { count: self.confirmed, partitions: Some(named) });
+        true
     }
 
     /// Enters a merged offer or answers it at once. Returns whether it sent a call to the host route.
@@ -238,12 +289,13 @@ impl Ledger {
                 disputed = true;
                 break;
             };
+            let Terms { mode, module, .. } = entry.round.offers[0].terms;
+            self.arbiter.handle_launch(mode, module, partitions.iter().any(|groups| groups.len() == 1));
             if entry.round.offers.iter().any(|merged| merged.terms.mode != Mode::Posted) {
                 announced = self.confirmed + 1;
                 let named = partitions.into_iter().map(|groups| self.registry.name(groups)).collect();
                 self.out.push(Message::Confirmed { count: announced, partitions: Some(named) });
             }
-            self.arbiter.handle_launch(&entry.round);
             self.entries.remove(&self.confirmed);
             self.timers.remove(&self.confirmed);
             self.confirmed += 1;

@@ -20,6 +20,7 @@ mod partitions;
 mod phase;
 mod ranges;
 mod relay;
+mod summary;
 pub(crate) mod survey;
 mod tree;
 mod wire;

@@ -201,7 +201,7 @@ impl Node {
             Proposal::Entry { grace } => Mode::Entry(grace),
         };
         match self.own.propose(token, offer, mode) {
-            Ok(merged) => self.ascend(Batch::of(merged.into_iter().collect()), now),
+            Ok(batch) => self.ascend(batch, now),
             Err(conflict) => {
                 self.halt(conflict, None);
                 self.own.refuse(token);
@@ -290,6 +290,7 @@ impl Node {
                 break;
             }
         }
+        self.spell_out(now);
         self.answer_poll(now);
     }
 
@@ -299,7 +300,7 @@ impl Node {
             self.note_finding(rank, finding, now);
         }
         self.flush_if_due(now);
-        self.decide(|ledger| ledger.handle_timeout(now));
+        self.decide(now, |ledger| ledger.handle_timeout(now));
         self.answer_poll(now);
         self.finish_surveys(now);
     }
@@ -338,6 +339,7 @@ impl Node {
             Message::Confirmed { .. }
             | Message::Gathered { .. }
             | Message::Reply { .. }
+            | Message::SpellOut(_)
             | Message::Poll(_)
             | Message::Gone(_)
             | Message::Cut { .. }
@@ -362,7 +364,13 @@ impl Node {
             self.relay.handle_batch(batch, now);
             self.flush_if_due(now);
         } else {
-            self.decide(|ledger| ledger.handle_batch(batch, now));
+            self.decide(now, |ledger| ledger.handle_batch(batch, now));
+        }
+    }
+
+    fn spell_out(&mut self, now: Instant) {
+        if let Some(batch) = self.own.spell_out() {
+            self.ascend(batch, now);
         }
     }
 
@@ -386,13 +394,14 @@ impl Node {
     }
 
     /// Runs `step` on the ledger, if it is here, and sends out what it decides.
-    fn decide(&mut self, step: impl FnOnce(&mut Ledger) -> Result<(), Conflict>) {
+    fn decide(&mut self, now: Instant, step: impl FnOnce(&mut Ledger) -> Result<(), Conflict>) {
         let Some(ledger) = &mut self.ledger else { return };
         let result = step(ledger);
         ledger.poll_messages().into_iter().for_each(|message| self.descend(message));
         if let Err(conflict) = result {
             self.halt(conflict, None);
         }
+        self.spell_out(now);
     }
 
     /// Passes a decision to the children that it concerns, and applies it to this rank.
@@ -414,6 +423,7 @@ impl Node {
                 }
             }
             Message::Gathered { round, tally } => self.note_gathered(round, &tally),
+            Message::SpellOut(launch) => self.own.handle_spell_out(launch),
             Message::Poll(voters) => self.polled |= self.awaited.overlaps(&voters),
             Message::Gone(departure) => {
                 self.reported.retain(|&(rank, _)| rank != departure.rank);
@@ -466,7 +476,7 @@ impl Node {
             self.links.send(parent, Message::Left { rank, count }.encode());
         } else if self.ledger.is_some() {
             let tree = self.tree.clone();
-            self.decide(|ledger| ledger.handle_departure(rank, count, tree.subtree(rank), now));
+            self.decide(now, |ledger| ledger.handle_departure(rank, count, tree.subtree(rank), now));
         } else {
             self.descend(Message::Gone(self.departure(rank, count)));
         }

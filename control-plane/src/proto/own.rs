@@ -1,16 +1,18 @@
 //! A rank's own offers: their numbers, the proposal it waits on, and its first failure.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use tpu_dist_collectives::WorldRank;
 
+use super::ledger::SUMMARY_WAIT;
 use super::members::Members;
 use super::merged::{Call, Claim, MergedOffer, Mode, Terms, clip, sides};
 use super::node::Event;
 use super::partitions::{Named, Partitions};
 use super::ranges::Ranges;
-use super::wire::{Conflict, Departure, Outcome};
+use super::summary::Summary;
+use super::wire::{Batch, Conflict, Departure, Outcome};
 use crate::{Failure, GroupCall, Offer, Verdict};
 
 const MAX_TEXT_BYTES: usize = 64 << 10;
@@ -31,6 +33,12 @@ pub struct Own {
     attempt: u64,
     /// The proposal for launch `launches`, with the caller's token.
     pending: Option<(u64, MergedOffer)>,
+    /// Only a summary of that proposal has been sent.
+    is_summarized: bool,
+    /// The launches to come for which the root takes no summary.
+    spelt_out: BTreeSet<u64>,
+    /// The groups whose last proposal was launched. Their next is likely to be too, so a summary of it is sent.
+    in_step: BTreeSet<Members>,
     pub failure: Option<Failure>,
     /// A mismatch ends everything, whereas votes still get the host route after a rank is gone.
     halted: bool,
@@ -53,6 +61,9 @@ impl Own {
             confirmed: 0,
             attempt: 0,
             pending: None,
+            is_summarized: false,
+            spelt_out: BTreeSet::new(),
+            in_step: BTreeSet::new(),
             failure: None,
             halted: false,
             end: None,
@@ -81,24 +92,45 @@ impl Own {
         Ok(self.cut.is_none().then_some((launch, merged)))
     }
 
-    /// Returns the merged offer to send, unless the proposal is answered here. A conflict leaves it to the caller.
-    pub fn propose(
-        &mut self,
-        token: u64,
-        offer: &Offer,
-        mode: Mode,
-    ) -> Result<Option<(u64, MergedOffer)>, Conflict> {
+    /// Returns what to send, which is nothing if the proposal is answered here. A conflict leaves it to the caller.
+    pub fn propose(&mut self, token: u64, offer: &Offer, mode: Mode) -> Result<Batch, Conflict> {
         if self.halted || (self.failure.is_some() && !mode.yields()) {
             self.refuse(token);
-            return Ok(None);
+            return Ok(Batch::default());
         }
         let merged = self.merged(offer, mode)?;
         self.pending = Some((token, merged.clone()));
         if let Some(cut) = self.cut {
             self.strand(cut, true);
-            return Ok(None);
+            return Ok(Batch::default());
         }
-        Ok(Some((self.launches, merged)))
+        self.is_summarized = self.may_summarize(&merged);
+        if self.is_summarized {
+            return Ok(Batch { summaries: vec![(self.launches, Summary::of(&merged))], ..Batch::default() });
+        }
+        Ok(Batch::of(vec![(self.launches, merged)]))
+    }
+
+    /// Offers for the world alone merge into one claim as they are. A short grace must not be outlasted by a summary.
+    fn may_summarize(&self, merged: &MergedOffer) -> bool {
+        merged.terms.attempt == 0
+            && !self.spelt_out.contains(&self.launches)
+            && merged.terms.mode.grace().is_none_or(|grace| grace >= SUMMARY_WAIT)
+            && merged.claims().any(|claim| claim.call.members.len() < self.world)
+            && merged.claims().all(|claim| self.in_step.contains(&claim.call.members))
+    }
+
+    pub fn handle_spell_out(&mut self, launch: u64) {
+        self.spelt_out.insert(launch);
+        self.spelt_out = self.spelt_out.split_off(&self.launches);
+    }
+
+    /// The pending proposal, once, if its summary no longer counts.
+    pub fn spell_out(&mut self) -> Option<Batch> {
+        let is_due = self.is_summarized && self.spelt_out.contains(&self.launches);
+        let (_, merged) = self.pending.as_ref().filter(|_| is_due)?;
+        self.is_summarized = false;
+        Some(Batch::of(vec![(self.launches, merged.clone())]))
     }
 
     /// Answers at once: no launch of this call can be confirmed without this rank's offer.
@@ -195,10 +227,18 @@ impl Own {
     }
 
     fn resolve(&mut self, result: Result<Verdict, Failure>) {
-        if let Some((token, _)) = self.pending.take() {
-            self.attempt += 1;
-            self.events.push_back(Event::Verdict { token, result });
+        let Some((token, merged)) = self.pending.take() else { return };
+        if self.in_step.len() >= MAX_CODED_GROUPS {
+            self.in_step.clear();
         }
+        for Claim { call, .. } in merged.group_calls.into_iter().flatten() {
+            match result {
+                Ok(Verdict::Launch { .. }) => self.in_step.insert(call.members),
+                _ => self.in_step.remove(&call.members),
+            };
+        }
+        self.attempt += 1;
+        self.events.push_back(Event::Verdict { token, result });
     }
 
     fn take_number(&mut self) {
@@ -222,7 +262,7 @@ impl Own {
         let flaw = match &group_calls {
             None => Some("with a group that does not hold this rank or lies outside the world"),
             Some(group_calls) if mode.is_vote() && group_calls.len() != 1 => {
-                Some("as a vote without exactly one group_call")
+                Some("as a vote without exactly one group call")
             }
             Some(_) => self.pending.is_some().then_some("while an earlier proposal was unanswered"),
         };

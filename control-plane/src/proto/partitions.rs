@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
 
 use super::members::{self, Members};
+use super::summary::{self, PartitionSum};
 use crate::{Digest, Partition};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,21 +29,41 @@ impl Named {
 /// Rank 0's side. Once every id is taken, the oldest is used again.
 #[derive(Default)]
 pub struct Registry {
-    ids: BTreeMap<Digest, u8>,
+    /// By [`summary::fingerprint`].
+    known: BTreeMap<u128, Registered>,
     next: u8,
+}
+
+pub struct Registered {
+    id: u8,
+    digest: Digest,
+    /// Whether its one group is the world.
+    pub is_whole: bool,
+}
+
+impl Registered {
+    pub fn name(&self) -> Named {
+        Named { id: self.id, groups: None }
+    }
 }
 
 impl Registry {
     pub fn name(&mut self, groups: Vec<Members>) -> Named {
-        let digest = members::digest(&groups);
-        if let Some(&id) = self.ids.get(&digest) {
-            return Named { id, groups: None };
+        let fingerprint = summary::fingerprint(&groups);
+        if let Some(known) = self.known.get(&fingerprint) {
+            return known.name();
         }
         let id = self.next;
         self.next = id.wrapping_add(1);
-        self.ids.retain(|_, other| *other != id);
-        self.ids.insert(digest, id);
+        self.known.retain(|_, other| other.id != id);
+        let registered = Registered { id, digest: members::digest(&groups), is_whole: groups.len() == 1 };
+        self.known.insert(fingerprint, registered);
         Named { id, groups: Some(groups) }
+    }
+
+    /// The partition that a whole world's `sum` stands for, if it has an id and is the one that ranks have assumed.
+    pub fn find(&self, sum: &PartitionSum) -> Option<&Registered> {
+        self.known.get(&sum.groups).filter(|known| sum.assumed.is_none_or(|assumed| assumed == known.digest))
     }
 }
 

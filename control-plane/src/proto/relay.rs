@@ -1,12 +1,14 @@
 //! Merges a subtree's offers on their way to the root.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::merged::{Claim, MergedOffer};
 use super::ranges::Ranges;
+use super::summary::Summary;
 use super::wire::{Batch, MAX_MESSAGE_BYTES, Message};
 
 /// The longest that offers wait for the rest of their subtree. A complete subtree does not wait at all.
@@ -18,11 +20,14 @@ pub struct Relay {
     /// The number of ranks in the subtree.
     size: u32,
     held: BTreeMap<u64, Vec<MergedOffer>>,
+    summaries: BTreeMap<u64, Summary>,
     declines: Vec<Claim>,
     blocked: Ranges,
     resumed: Ranges,
     /// For each open launch, the ranks of the subtree whose offers stand.
     offered: BTreeMap<u64, Ranges>,
+    /// For each open launch, how many have sent a summary.
+    summarized: BTreeMap<u64, u32>,
     due: Option<Instant>,
 }
 
@@ -31,10 +36,12 @@ impl Relay {
         Self {
             size,
             held: BTreeMap::new(),
+            summaries: BTreeMap::new(),
             declines: Vec::new(),
             blocked: Ranges::default(),
             resumed: Ranges::default(),
             offered: BTreeMap::new(),
+            summarized: BTreeMap::new(),
             due: None,
         }
     }
@@ -49,6 +56,15 @@ impl Relay {
             }
             merged.merge_into(self.held.entry(launch).or_default());
         }
+        for (launch, summary) in batch.summaries {
+            let count = self.summarized.entry(launch).or_default();
+            *count = count.saturating_add(summary.count);
+            complete |= *count == self.size;
+            match self.summaries.entry(launch) {
+                Entry::Occupied(mut held) => held.get_mut().merge(summary),
+                Entry::Vacant(place) => _ = place.insert(summary),
+            }
+        }
         batch.declines.into_iter().for_each(|claim| claim.merge_into(&mut self.declines));
         self.blocked = self.blocked.minus(&batch.resumed);
         self.blocked.add(&batch.blocked);
@@ -59,6 +75,7 @@ impl Relay {
 
     pub fn handle_confirmed(&mut self, count: u64) {
         self.offered = self.offered.split_off(&count);
+        self.summarized = self.summarized.split_off(&count);
     }
 
     /// The offers of `ranks` have left the ledger.
@@ -76,6 +93,7 @@ impl Relay {
         if self.due.take().is_some() {
             let mut batch = Batch {
                 offers: Vec::new(),
+                summaries: std::mem::take(&mut self.summaries).into_iter().collect(),
                 declines: std::mem::take(&mut self.declines),
                 blocked: std::mem::take(&mut self.blocked),
                 resumed: std::mem::take(&mut self.resumed),
@@ -89,7 +107,8 @@ impl Relay {
     }
 }
 
-/// Halves `batch` until its parts are small enough. Declines stay ahead of merged offers, as the root expects.
+/// Halves `batch` until its parts are small enough. Declines stay ahead of merged offers, and summaries behind
+/// both, as the root expects.
 fn encode(batch: Batch, frames: &mut Vec<Bytes>) {
     let items = batch.declines.len() + batch.offers.len();
     let message = Message::Offers(batch);
@@ -102,7 +121,8 @@ fn encode(batch: Batch, frames: &mut Vec<Bytes>) {
     if let Message::Offers(mut front) = message {
         let declines = front.declines.split_off(front.declines.len().min(items / 2));
         let offers = front.offers.split_off(items / 2 - front.declines.len());
+        let summaries = std::mem::take(&mut front.summaries);
         encode(front, frames);
-        encode(Batch { declines, ..Batch::of(offers) }, frames);
+        encode(Batch { declines, summaries, ..Batch::of(offers) }, frames);
     }
 }

@@ -14,11 +14,12 @@ use super::merged::{Claim, MergedOffer};
 use super::notices::Notice;
 use super::partitions::Named;
 use super::ranges::Ranges;
+use super::summary::Summary;
 use super::survey::{Echo, Query, SurveyId};
 use crate::offer::{Failure, fate};
 
 /// Ranks with different versions refuse each other.
-pub const PROTOCOL_VERSION: u8 = 3;
+pub const PROTOCOL_VERSION: u8 = 4;
 /// The largest message. A larger one is refused from its length alone, and ends the link.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 /// The largest announcement or survey question.
@@ -78,6 +79,8 @@ pub enum Message {
         ranks: Ranges,
         outcome: Outcome,
     },
+    /// Summaries no longer count for this launch. A rank that has sent one sends the offer itself.
+    SpellOut(u64),
     /// These ranks wait for a verdict. A rank that waits for one of them answers in [`Batch::blocked`].
     Poll(Ranges),
     Gone(Departure),
@@ -101,6 +104,8 @@ pub enum Message {
 pub struct Batch {
     /// With their launch numbers, in ascending order.
     pub offers: Vec<(u64, MergedOffer)>,
+    /// Likewise.
+    pub summaries: Vec<(u64, Summary)>,
     pub declines: Vec<Claim>,
     /// Ranks that wait for a rank of the last poll.
     pub blocked: Ranges,
@@ -115,6 +120,7 @@ impl Batch {
 
     pub fn is_empty(&self) -> bool {
         self.offers.is_empty()
+            && self.summaries.is_empty()
             && self.declines.is_empty()
             && self.blocked.is_empty()
             && self.resumed.is_empty()
@@ -205,6 +211,7 @@ impl Message {
         let all_fit = |offers: &[MergedOffer]| offers.iter().all(|merged| merged.fits(world));
         match self {
             Self::Heartbeat | Self::Goodbye { .. } | Self::Elected { .. } | Self::Ping => true,
+            Self::SpellOut(_) => true,
             Self::Candidacy(candidacy) => candidacy.among.fits(world),
             Self::Departed(exits) => exits.iter().all(|exit| exit.ranks.fits(world)),
             Self::Tally { tally, .. } | Self::Gathered { tally, .. } => tally.fits(world),
@@ -214,10 +221,11 @@ impl Message {
             Self::Query(query) => query.ranks.fits(world),
             Self::Echo(_, echo) => echo.fits(world),
             Self::Poll(voters) => voters.fits(world),
-            Self::Offers(Batch { offers, declines, blocked, resumed }) => {
+            Self::Offers(Batch { offers, summaries, declines, blocked, resumed }) => {
                 blocked.fits(world)
                     && resumed.fits(world)
                     && offers.iter().all(|(_, merged)| merged.fits(world))
+                    && summaries.iter().all(|(_, summary)| summary.fits(world))
                     && declines.iter().all(|claim| claim.fits(world))
             }
             Self::Confirmed { partitions, .. } => partitions.iter().flatten().all(|named| named.fits(world)),

@@ -81,8 +81,16 @@ impl Pod {
         both
     }
 
-    fn vote(&mut self, call: u64) {
-        self.step(|pod, rank| pod.sim.propose(rank, offer(1, [pod.group_call(rank, call)]), VOTE));
+    /// The ranks come at random, in `waves` that are too far apart for a node to merge.
+    fn vote(&mut self, call: u64, waves: u64) {
+        let turns: Vec<u64> = (0..self.world).map(|_| self.sim.random.below(waves)).collect();
+        for wave in 0..waves {
+            for rank in (0..self.world).filter(|&rank| turns[rank as usize] == wave) {
+                self.sim.propose(rank, offer(1, [self.group_call(rank, call)]), VOTE);
+            }
+            self.sim.run(STEP / 6);
+        }
+        self.sim.run(STEP);
         for rank in 0..self.world {
             let Some(Ok(Verdict::Launch { partitions })) = self.sim.verdict(rank) else {
                 panic!("rank {rank}")
@@ -133,17 +141,24 @@ fn assert_within(cost: Cost, messages: usize, bytes: usize) {
 }
 
 #[test]
-fn a_partition_is_sent_once_and_a_vote_then_costs_a_leaf_one_short_message() {
+fn a_partition_is_sent_once_and_a_vote_then_costs_the_same_at_every_size() {
     for (mesh, axis) in MESHES.into_iter().flat_map(|mesh| [0, 1, 2].map(|axis| (mesh, axis))) {
         let mut pod = Pod::new(mesh, axis);
         let groups = pod.groups.len();
-        pod.vote(1);
-        assert_within(pod.cost("first vote")[0], 1, 16 + 8 * groups);
-        pod.vote(2);
-        let [leaf, busiest] = pod.cost("later vote");
-        assert_within(leaf, 1, 16);
+        pod.vote(1, 1);
+        let [leaf, busiest] = pod.cost("first vote");
+        assert_within(leaf, 1, 16 + 8 * groups);
         // Rank 0 hears of each group once from each subtree that has a member of it.
         assert_within(busiest, MAX_PEERS, 100 * (MAX_PEERS + pod.claims_at_the_root()));
+        let links = pod.sim.ranks.iter().map(|rank| rank.node.neighbours().len()).max().unwrap();
+        for (call, waves, what) in [(2, 1, "later vote"), (3, 4, "later vote, over 15 ms")] {
+            pod.vote(call, waves);
+            let [leaf, busiest] = pod.cost(what);
+            assert_within(leaf, 1, 16);
+            // What a leader holds may leave just before the rest of its wave comes from below.
+            let messages = links * if waves > 1 { 2 * waves as usize } else { 1 };
+            assert_within(busiest, messages, 100 * messages);
+        }
     }
 }
 
@@ -193,6 +208,8 @@ fn when_every_group_times_out_each_is_diagnosed_once_and_a_leaf_hears_of_few() {
         assert_eq!(pod.time_out(own_group), pod.groups.len());
         let [leaf, busiest] = pod.cost("timeout of every group");
         assert_within(leaf, 20, 8192);
-        assert_within(busiest, 3 * pod.world as usize, 300 * pod.world as usize);
+        // A group's election and survey cross rank 0 once for each subtree that has a member of it.
+        let messages = 2 * pod.claims_at_the_root() + 8 * MAX_PEERS;
+        assert_within(busiest, messages.min(3 * pod.world as usize), 160 * pod.world as usize);
     }
 }

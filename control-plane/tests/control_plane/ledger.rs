@@ -20,11 +20,11 @@ pub fn row(rank: u32, call: u64) -> GroupCall {
 }
 
 /// The group call of `rank` in [2, 0] or [1, 3].
-fn column(rank: u32) -> GroupCall {
+pub fn column(rank: u32) -> GroupCall {
     group_call([[2, 0], [1, 3]][rank as usize % 2], 0)
 }
 
-fn partition(groups: [[u32; 2]; 2]) -> Partition {
+pub fn partition(groups: [[u32; 2]; 2]) -> Partition {
     groups.map(|group| ranks(group).into()).into()
 }
 

@@ -13,3 +13,4 @@ mod quic;
 mod random_jobs;
 mod repair;
 mod sim;
+mod summaries;
