@@ -67,10 +67,19 @@ impl Client {
 
     /// Stores `value` under `key`. Every client can see it once this returns.
     pub fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.write(command::SET, key, value)
+    }
+
+    /// Adds `tail` to the value under `key`, which starts empty. Every client can see it once this returns.
+    pub fn append(&mut self, key: &str, tail: &[u8]) -> io::Result<()> {
+        self.write(command::APPEND, key, tail)
+    }
+
+    fn write(&mut self, command: u8, key: &str, value: &[u8]) -> io::Result<()> {
         wire::within("a value", value.len() as u64, MAX_VALUE_BYTES)?;
-        let mut request = keyed(&[command::SET], key)?;
+        let mut request = keyed(&[command], key)?;
         wire::put_bytes(&mut request, value);
-        // SET has no answer, so a ping behind it shows that it was applied.
+        // A write has no answer, so a ping behind it shows that it was applied.
         request.extend([command::PING, 0, 0, 0, 0]);
         self.ask::<4>(&request).map(drop)
     }

@@ -8,7 +8,8 @@
 //! # let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 //! # let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
 //! # let port = listener.local_addr()?.port();
-//! # std::thread::spawn(move || runtime.block_on(tpu_dist_store::Server::default().serve(listener)));
+//! # let serving = tpu_dist_store::Server::default().serve(listener, |stream, _| Some(stream));
+//! # std::thread::spawn(move || runtime.block_on(serving));
 //! let mut store = tpu_dist_store::Client::connect("127.0.0.1", port, Duration::from_secs(10))?;
 //! assert_eq!(store.try_get("greeting")?, None);
 //! store.set("greeting", b"hello")?;

@@ -30,11 +30,18 @@ pub struct Server {
 
 impl Server {
     /// Serves `listener` until the future is dropped, which also disconnects its clients.
-    pub async fn serve(self, listener: TcpListener) {
+    ///
+    /// Another protocol can share the port. `divert` gets each connection with the first byte that is waiting on it,
+    /// and gives back those that are for the store. A store's client begins with a zero.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        divert: impl Fn(TcpStream, u8) -> Option<TcpStream> + Clone + Send + 'static,
+    ) {
         let mut clients = JoinSet::new();
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(clients.spawn(self.clone().serve_client(stream))),
+                Ok((stream, _)) => drop(clients.spawn(self.clone().serve_client(stream, divert.clone()))),
                 // Out of descriptors, most likely. The backlog holds the client meanwhile.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
@@ -43,7 +50,10 @@ impl Server {
     }
 
     /// Serves one accepted connection until it closes or the store is reset.
-    pub async fn serve_client(self, stream: TcpStream) {
+    async fn serve_client(self, stream: TcpStream, divert: impl Fn(TcpStream, u8) -> Option<TcpStream>) {
+        let mut first = [0];
+        let Ok(Ok(1)) = tokio::time::timeout(HELLO_TIMEOUT, stream.peek(&mut first)).await else { return };
+        let Some(stream) = divert(stream, first[0]) else { return };
         let mut resets = self.table.subscribe();
         let table = resets.borrow_and_update().clone();
         let peer = stream.peer_addr().ok();

@@ -26,6 +26,7 @@ pub(crate) mod command {
     pub(crate) const ADD: u8 = 4;
     pub(crate) const CHECK: u8 = 5;
     pub(crate) const WAIT: u8 = 6;
+    pub(crate) const APPEND: u8 = 9;
     pub(crate) const MULTI_GET: u8 = 10;
     pub(crate) const CANCEL_WAIT: u8 = 12;
     pub(crate) const PING: u8 = 13;
@@ -37,7 +38,6 @@ pub(crate) mod torch_command {
     pub(crate) const COMPARE_SET: u8 = 2;
     pub(crate) const NUM_KEYS: u8 = 7;
     pub(crate) const DELETE: u8 = 8;
-    pub(crate) const APPEND: u8 = 9;
     pub(crate) const MULTI_SET: u8 = 11;
     pub(crate) const QUEUE_PUSH: u8 = 14;
     pub(crate) const QUEUE_POP: u8 = 15;

@@ -12,7 +12,7 @@ fn serve() -> (Server, u16) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let (server, port) = (Server::default(), listener.local_addr().unwrap().port());
-    let serving = server.clone().serve(listener);
+    let serving = server.clone().serve(listener, |stream, _| Some(stream));
     std::thread::spawn(move || runtime.block_on(serving));
     (server, port)
 }
@@ -46,6 +46,9 @@ fn check_waits(client: &mut Client, other: &mut Client) {
     assert!(!client.wait(&["third"], brief).unwrap());
     other.set("third", b"3").unwrap();
     assert_eq!(client.add("waits", 7).unwrap(), 7);
+    client.append("list", b"a").unwrap();
+    other.append("list", b"b").unwrap();
+    assert_eq!(client.try_get("list").unwrap().unwrap(), b"ab");
 
     assert!(!client.wait(&keys, brief).unwrap());
     other.set("second", b"").unwrap();

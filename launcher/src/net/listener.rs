@@ -3,7 +3,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -15,7 +14,6 @@ use super::event_loop::EventLoop;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: u32 = 65_535;
-const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Listens on `only`, or on every IPv4 and IPv6 address, and gives the port.
 pub fn open(
@@ -30,15 +28,7 @@ pub fn open(
             .or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into(), port))?,
     };
     let port = listener.local_addr()?.port();
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(direct(stream, store.clone(), event_loop.clone()))),
-                // Out of descriptors, most likely. The backlog holds the caller meanwhile.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
-        }
-    });
+    tokio::spawn(store.serve(listener, move |stream, first| divert(stream, first, &event_loop)));
     Ok(port)
 }
 
@@ -53,19 +43,19 @@ fn listen(addr: IpAddr, port: u16) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-async fn direct(
+/// Hands another tpurun's connection to the coordinator, or drops it if there is none here. Any other is given back.
+fn divert(
     stream: TcpStream,
-    store: Server,
-    event_loop: watch::Receiver<Option<EventLoop>>,
-) -> io::Result<()> {
-    let mut first = [0];
-    tokio::time::timeout(FIRST_BYTE_TIMEOUT, stream.peek(&mut first)).await??;
-    if first[0] != MAGIC[0] {
-        store.serve_client(stream).await;
-    } else if let Some(event_loop) = &*event_loop.borrow() {
-        stream.set_nodelay(true)?;
-        let peer = stream.peer_addr()?.ip().to_canonical();
-        event_loop.receive(Box::new(stream), peer);
+    first: u8,
+    event_loop: &watch::Receiver<Option<EventLoop>>,
+) -> Option<TcpStream> {
+    if first != MAGIC[0] {
+        return Some(stream);
     }
-    Ok(())
+    if let (Some(event_loop), Ok(peer)) =
+        (&*event_loop.borrow(), stream.set_nodelay(true).and(stream.peer_addr()))
+    {
+        event_loop.receive(Box::new(stream), peer.ip().to_canonical());
+    }
+    None
 }

@@ -136,7 +136,9 @@ fn launch(test: &str, slice: &str, slices: u32, variables: &[(&str, &str)], body
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let port = listener.local_addr().unwrap().port();
-    thread::spawn(move || runtime.block_on(tpu_dist_store::Server::default().serve(listener)));
+    thread::spawn(move || {
+        runtime.block_on(tpu_dist_store::Server::default().serve(listener, |stream, _| Some(stream)))
+    });
 
     let logs = tempfile::tempdir().unwrap();
     let log = |rank: usize| logs.path().join(rank.to_string());
