@@ -1,5 +1,6 @@
 //! Rank 0's part: it begins an attempt, collects the peer infos, says who has come, and publishes the roster.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -11,15 +12,23 @@ use super::wait::Wait;
 use super::{PeerInfo, cannot_reach};
 use crate::{Error, TICK, random};
 
-/// How many peer infos are awaited and read in one request, and looked for in one step of a roll call.
+/// How many entries are awaited and read in one request. It is also how many ranks a roll call looks for one by one,
+/// in a store that keeps no list of them.
 const BATCH: usize = 256;
+/// How many it looks for where there is a list. Another rank may reach the store by a way that cannot append.
+const SPOT_CHECKS: usize = 4;
 /// The longest pause between two roll calls, and so about the age of the list of missing ranks.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 struct Gathering<'a, 'b> {
     keys: &'a mut Keys<'b>,
     attempt: Attempt,
-    entries: Vec<Option<Entry>>,
+    /// Those of the lowest ranks, in order.
+    entries: Vec<Entry>,
+    /// Whether ranks sign in on a list.
+    has_list: bool,
+    /// Where the next roll call begins to look one by one.
+    next_called: WorldRank,
     /// The ranks that have come since the last news.
     unannounced: Vec<u32>,
     next_news: u32,
@@ -27,9 +36,15 @@ struct Gathering<'a, 'b> {
 
 pub(super) fn gather(keys: &mut Keys, own: &PeerInfo, wait: &mut Wait) -> Result<(Attempt, Roster), Error> {
     let attempt = begin(keys, own.size)?;
-    let mut entries = vec![Some(Entry { info: own.clone(), relay_port: None })];
-    entries.resize_with(own.size as usize, || None);
-    let mut gathering = Gathering { keys, attempt, entries, unannounced: vec![0], next_news: 0 };
+    let mut gathering = Gathering {
+        has_list: keys.sign_in(&attempt, 0)?,
+        keys,
+        attempt,
+        entries: vec![Entry { info: own.clone(), relay_port: None }],
+        next_called: WorldRank(0),
+        unannounced: vec![0],
+        next_news: 0,
+    };
     match gathering.collect(wait) {
         Err(Error::Stopped) if gathering.keys.has(Key::Replaced(&attempt)).unwrap_or(false) => {
             return Err(Error::Usage("another process has joined as rank 0".into()));
@@ -56,59 +71,58 @@ fn begin(keys: &mut Keys, size: u32) -> Result<Attempt, Error> {
 }
 
 impl Gathering<'_, '_> {
-    /// Blocks on the lowest missing ranks. A store cannot wait for any one of several keys, so once the wait
-    /// grows long, roll calls find out which of the ranks are holding it up.
+    /// Blocks on the lowest ranks that it has not read. A store cannot wait for any one of several keys, so once the
+    /// wait grows long, roll calls find out which of the ranks are holding it up.
     fn collect(&mut self, wait: &mut Wait) -> Result<(), Error> {
         let attempt = self.attempt;
         wait.missing = (1..attempt.size).map(WorldRank).collect();
-        let (mut roll_call_due, mut next_called) = (TICK / 2, WorldRank(0));
-        while !wait.missing.is_empty() {
-            let batch = &wait.missing[..wait.missing.len().min(BATCH)];
-            let infos: Vec<Key> = batch.iter().map(|rank| Key::PeerInfo(&attempt, rank.0)).collect();
-            if let Some(entries) = self.keys.await_step(&infos, wait)? {
-                wait.missing
-                    .drain(..infos.len())
-                    .zip(entries)
-                    .for_each(|(rank, entry)| self.add(rank, entry));
+        let mut roll_call_due = TICK / 2;
+        while self.entries.len() < attempt.size as usize {
+            let batch = (self.entries.len() as u32..attempt.size).take(BATCH);
+            let batch: Vec<Key> = batch.map(|rank| Key::PeerInfo(&attempt, rank)).collect();
+            if let Some(entries) = self.keys.await_step::<Entry>(&batch, wait)? {
+                self.entries.extend(entries);
+                let read = self.entries.len();
+                self.note_arrivals(&mut wait.missing, |rank| rank.index() < read);
                 continue;
             }
             if wait.waited() >= roll_call_due {
-                next_called = self.call_roll(&mut wait.missing, next_called)?;
+                self.call_roll(&mut wait.missing)?;
+                roll_call_due = wait.waited() + (wait.waited() / 8).clamp(TICK, MAX_PAUSE);
                 if wait.missing.is_empty() {
-                    break;
+                    continue;
                 }
-                let is_over = next_called == WorldRank(0);
-                let pause = if is_over { (wait.waited() / 8).clamp(TICK, MAX_PAUSE) } else { TICK };
-                roll_call_due = wait.waited() + pause;
-                if is_over {
-                    self.announce_arrivals()?;
-                }
+                self.announce_arrivals()?;
             }
             wait.check()?;
         }
         Ok(())
     }
 
-    /// Looks for a batch of the `missing` ranks from `first` on. Gives the next one, or rank 0 after the last.
-    fn call_roll(&mut self, missing: &mut Vec<WorldRank>, first: WorldRank) -> Result<WorldRank, Error> {
+    /// Takes the ranks that have come off `missing`, with a number of requests that does not depend on how many they are.
+    fn call_roll(&mut self, missing: &mut Vec<WorldRank>) -> Result<(), Error> {
         // The blocking wait is for that very rank.
         if missing.len() == 1 {
-            return Ok(WorldRank(0));
+            return Ok(());
         }
-        let rest = &missing[missing.partition_point(|&rank| rank < first)..];
-        for &rank in rest.iter().take(BATCH) {
-            if let Some(entry) = self.keys.get(Key::PeerInfo(&self.attempt, rank.0))? {
-                self.add(rank, entry);
+        if self.has_list {
+            let present: HashSet<u32> = self.keys.present(&self.attempt)?.into_iter().collect();
+            self.note_arrivals(missing, |rank| present.contains(&rank.0));
+        }
+        let (before, after) = missing.split_at(missing.partition_point(|&rank| rank < self.next_called));
+        let mut found = HashSet::new();
+        for &rank in after.iter().chain(before).take(if self.has_list { SPOT_CHECKS } else { BATCH }) {
+            self.next_called = WorldRank(rank.0 + 1);
+            if self.keys.has(Key::PeerInfo(&self.attempt, rank.0))? {
+                found.insert(rank);
             }
         }
-        let next = rest.get(BATCH).copied().unwrap_or(WorldRank(0));
-        missing.retain(|rank| self.entries[rank.index()].is_none());
-        Ok(next)
+        self.note_arrivals(missing, |rank| found.contains(&rank));
+        Ok(())
     }
 
-    fn add(&mut self, rank: WorldRank, entry: Entry) {
-        self.entries[rank.index()] = Some(entry);
-        self.unannounced.push(rank.0);
+    fn note_arrivals(&mut self, missing: &mut Vec<WorldRank>, has_come: impl Fn(WorldRank) -> bool) {
+        self.unannounced.extend(missing.extract_if(.., |rank| has_come(*rank)).map(|rank| rank.0));
     }
 
     fn announce(&mut self, news: &News) -> Result<(), Error> {
@@ -128,7 +142,7 @@ impl Gathering<'_, '_> {
 
     fn publish(mut self) -> Result<Roster, Error> {
         let (mut leaders, mut infos) = (Leaders::new(), Vec::new());
-        for (rank, Entry { info, relay_port }) in (0..).zip(self.entries.drain(..).flatten()) {
+        for (rank, Entry { info, relay_port }) in (0..).zip(self.entries.drain(..)) {
             leaders.extend(relay_port.map(|port| (rank, SocketAddr::new(info.tcp.ip(), port))));
             infos.push(info);
         }

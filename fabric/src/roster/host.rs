@@ -59,6 +59,7 @@ impl Member<'_> {
         };
         let (relay_port, relay) = may_have_parent.then(listen).flatten().unzip();
         keys.set(Key::PeerInfo(self.attempt, self.rank.0), &Entry { info: self.info.clone(), relay_port })?;
+        keys.sign_in(self.attempt, self.rank.0)?;
         loop {
             let leader = match role {
                 Role::Leader(listener) => return self.lead(keys, Leaves::new(listener, wait), relay, wait),

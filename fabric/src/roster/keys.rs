@@ -4,11 +4,13 @@
 //! |---|---|---|
 //! | `epoch` | Rank 0 | The newest [`Attempt`] |
 //! | `ID/info/RANK` | That rank | Its [`Entry`] |
+//! | `ID/present` | Every rank, after its entry | Their numbers as little-endian `u32`s, if the store can append |
 //! | `ID/news/N` | Rank 0 | [`News`], numbered from 0 |
 //! | `ID/roster/N` | Rank 0 | A part of the [`Roster`] |
 //! | `ID/replaced` | The next attempt's rank 0 | Nothing |
 //!
-//! `ID` names an attempt, and its keys are written once. So every wait is for a key to exist.
+//! `ID` names an attempt, and its keys are written once, but for `present`, which nobody waits for. So every wait is
+//! for a key to exist.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -21,7 +23,7 @@ use super::{PeerInfo, Store};
 use crate::Error;
 
 /// Changes whenever ranks of two builds could not work together.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 /// The largest roster, packed or not: that of about a million ranks.
 pub(super) const MAX_ROSTER_BYTES: usize = 256 << 20;
 /// Half of the largest value that a TCPStore takes.
@@ -87,7 +89,7 @@ impl Roster {
         let mut bytes = postcard::to_stdvec(leaders).map_err(failed())?;
         bytes.extend(lz4_flex::block::compress_prepend_size(&infos));
         if infos.len().max(bytes.len()) > MAX_ROSTER_BYTES {
-            return Err(Error::Usage(format!("the ranks' infos are over {MAX_ROSTER_BYTES} bytes in all")));
+            return Err(Error::Usage(format!("the roster is over {MAX_ROSTER_BYTES} bytes")));
         }
         Ok(Self(bytes))
     }
@@ -115,6 +117,7 @@ impl Roster {
 pub(super) enum Key<'a> {
     Epoch,
     PeerInfo(&'a Attempt, u32),
+    Present(&'a Attempt),
     News(&'a Attempt, u32),
     Roster(&'a Attempt, usize),
     Replaced(&'a Attempt),
@@ -138,6 +141,7 @@ impl Keys<'_> {
         let (attempt, rest) = match key {
             Key::Epoch => return format!("{}/epoch", self.prefix),
             Key::PeerInfo(attempt, rank) => (attempt, format!("info/{rank}")),
+            Key::Present(attempt) => (attempt, "present".to_owned()),
             Key::News(attempt, number) => (attempt, format!("news/{number}")),
             Key::Roster(attempt, part) => (attempt, format!("roster/{part}")),
             Key::Replaced(attempt) => (attempt, "replaced".to_owned()),
@@ -154,7 +158,8 @@ impl Keys<'_> {
     }
 
     pub fn set(&mut self, key: Key, value: &impl Serialize) -> Result<(), Error> {
-        let bytes = postcard::to_stdvec(&(PROTOCOL, value)).map_err(Error::system("cannot encode a info"))?;
+        let bytes = postcard::to_stdvec(&(PROTOCOL, value))
+            .map_err(Error::system("cannot encode a value for the store"))?;
         self.write(key, &bytes)
     }
 
@@ -164,6 +169,18 @@ impl Keys<'_> {
 
     pub fn get<T: DeserializeOwned>(&mut self, key: Key) -> Result<Option<T>, Error> {
         self.read(key)?.map(|bytes| decode(&self.spell(key), &bytes)).transpose()
+    }
+
+    /// Adds `rank` to the list of those that have come, and says whether the store keeps one.
+    pub fn sign_in(&mut self, attempt: &Attempt, rank: u32) -> Result<bool, Error> {
+        let key = self.spell(Key::Present(attempt));
+        self.store.append(&key, &rank.to_le_bytes()).map_err(Error::system("cannot write to the store"))
+    }
+
+    /// The ranks that have signed in.
+    pub fn present(&mut self, attempt: &Attempt) -> Result<Vec<u32>, Error> {
+        let bytes = self.read(Key::Present(attempt))?.unwrap_or_default();
+        Ok(bytes.as_chunks().0.iter().map(|&rank| u32::from_le_bytes(rank)).collect())
     }
 
     /// The attempt that came before this one, unless it was of another version.

@@ -15,6 +15,12 @@ pub trait Store {
     /// Reads a value, without waiting for it to appear.
     fn try_get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>>;
 
+    /// Adds `tail` to a value, which starts empty, and says whether the store can do that. By default it cannot, and
+    /// rank 0 then looks for missing ranks one by one.
+    fn append(&mut self, _key: &str, _tail: &[u8]) -> io::Result<bool> {
+        Ok(false)
+    }
+
     /// Waits up to `timeout` for all of `keys` to exist, and says whether they do.
     ///
     /// A long wait is many calls with the same keys, each of a [`TICK`](crate::TICK) at most. The default looks
@@ -45,6 +51,10 @@ impl Store for tpu_dist_store::Client {
         Self::try_get(self, key)
     }
 
+    fn append(&mut self, key: &str, tail: &[u8]) -> io::Result<bool> {
+        Self::append(self, key, tail).map(|()| true)
+    }
+
     fn wait(&mut self, keys: &[String], timeout: Duration) -> io::Result<bool> {
         Self::wait(self, keys, timeout)
     }
@@ -73,6 +83,12 @@ impl Store for MemoryStore {
 
     fn try_get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
         Ok(self.0.values.lock().get(key).cloned())
+    }
+
+    fn append(&mut self, key: &str, tail: &[u8]) -> io::Result<bool> {
+        self.0.values.lock().entry(key.to_owned()).or_default().extend(tail);
+        self.0.written.notify_all();
+        Ok(true)
     }
 
     fn wait(&mut self, keys: &[String], timeout: Duration) -> io::Result<bool> {

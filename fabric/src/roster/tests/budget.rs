@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use nix::sys::socket::{self, AddressFamily, Backlog, UnixAddr};
 
 use super::election::Role;
+use super::keys::{Entry, Key};
 use super::*;
 
 const PER_HOST: u32 = 8;
@@ -97,6 +98,36 @@ fn start_up_keeps_its_budget_when_8192_ranks_come_early_and_late() {
     assert!(typical.requests <= 8 && busiest.sockets <= 64 && busiest.threads == 0 && bytes < 100_000_000);
 }
 
+/// Every third rank is missing. The others are no threads here: they leave their keys just before rank 0 waits.
+#[test]
+fn a_roll_call_takes_as_many_requests_at_64_1024_and_8192_ranks() {
+    for size in [64, 1024, 8192] {
+        let (table, mut have_come) = (Table::default(), false);
+        let (absent, present): (Vec<u32>, Vec<u32>) = (1..size).partition(|rank| rank % 3 == 1);
+        let entry = Entry { info: info(1, size, PER_HOST), relay_port: None };
+        let mut store = faults::Hooked(CountingStore::new(&table), |_: &str| {
+            if !std::mem::replace(&mut have_come, true) {
+                let mut keys = Keys { store: &mut CountingStore::new(&table), prefix: "tpu_dist" };
+                let attempt = keys.last_attempt().unwrap().unwrap();
+                for &rank in &present {
+                    keys.set(Key::PeerInfo(&attempt, rank), &entry).unwrap();
+                    keys.sign_in(&attempt, rank).unwrap();
+                }
+            }
+        });
+        let mut watch = |stall: &Stall| {
+            assert!(patient(stall));
+            !stall.missing.iter().map(|rank| rank.0).eq(absent.iter().copied())
+        };
+        let outcome = join(&mut store, 0, &info(0, size, PER_HOST), DEADLINE, &mut watch);
+        assert!(matches!(outcome, Err(Error::Stopped)) && table.written("/news/") == 1);
+        let cost = store.0.cost();
+        println!("{size} ranks, until rank 0 names the missing: {cost:?}");
+        // It may call the roll twice before its watch is due.
+        assert!(cost.requests <= 20 && cost.bytes <= 48_000 + 12 * size as usize, "{cost:?}");
+    }
+}
+
 /// The winner has bound the name, and only after a tick does it listen, or go.
 #[test]
 fn an_election_costs_one_socket_however_slow_the_winner() {
@@ -125,6 +156,7 @@ fn an_election_costs_one_socket_however_slow_the_winner() {
 #[test]
 fn waiting_for_a_late_rank_costs_no_request() {
     let (size, table, ticks) = (16, Table::default(), AtomicUsize::new(0));
+    let start = std::time::Instant::now();
     let requests = on_threads(0..size - 1, |rank| {
         let mut watch = |stall: &Stall| {
             if rank == 0 && stall.missing == [WorldRank(size - 1)] {
@@ -138,17 +170,15 @@ fn waiting_for_a_late_rank_costs_no_request() {
         }
         // Rank 0 finds all the others at its first roll call.
         let mut store = faults::Hooked(CountingStore::new(&table), |key: &str| {
-            while rank == 0 && key.contains("/info/") && table.written("/info/") < size as usize - 2 {
+            while rank == 0 && key.contains("/info/") && table.present() < size as usize - 1 {
+                assert!(start.elapsed() < DEADLINE);
                 std::thread::sleep(Duration::from_millis(1));
             }
         });
         assert!(join(&mut store, rank, &info(rank, size, PER_HOST), DEADLINE, &mut watch).is_err());
         store.0.cost().requests
     });
-    assert!(
-        requests[0] <= size as usize + 6 && requests[1..].iter().all(|&count| count <= 7),
-        "{requests:?}"
-    );
+    assert!(requests[0] <= 12 && requests[1..].iter().all(|&count| count <= 7), "{requests:?}");
 }
 
 #[test]

@@ -67,6 +67,13 @@ impl Table {
         self.0.lock().entry(key.to_owned()).or_default().clone()
     }
 
+    /// How many ranks have signed in.
+    pub fn present(&self) -> usize {
+        let slots = self.0.lock();
+        let lists = slots.iter().filter(|(key, _)| key.ends_with("/present"));
+        lists.map(|(_, slot)| slot.value.lock().as_ref().map_or(0, Vec::len) / size_of::<u32>()).sum()
+    }
+
     /// How many of the keys with `part` in their names have been written.
     pub fn written(&self, part: &str) -> usize {
         self.0.lock().iter().filter(|(key, slot)| key.contains(part) && slot.value.lock().is_some()).count()
@@ -117,6 +124,13 @@ impl Store for CountingStore<'_> {
     fn try_get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.request(&[key]);
         Ok(self.read(key))
+    }
+
+    fn append(&mut self, key: &str, tail: &[u8]) -> io::Result<bool> {
+        self.request(&[key]);
+        self.cost.bytes += tail.len();
+        self.table.slot(key).value.lock().get_or_insert_default().extend(tail);
+        Ok(true)
     }
 
     fn wait(&mut self, keys: &[String], timeout: Duration) -> io::Result<bool> {

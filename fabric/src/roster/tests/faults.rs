@@ -15,6 +15,10 @@ impl<S: Store, F: FnMut(&str)> Store for Hooked<S, F> {
         self.0.try_get(key)
     }
 
+    fn append(&mut self, key: &str, tail: &[u8]) -> io::Result<bool> {
+        self.0.append(key, tail)
+    }
+
     fn wait(&mut self, keys: &[String], timeout: Duration) -> io::Result<bool> {
         self.1(&keys[0]);
         self.0.wait(keys, timeout)
@@ -48,6 +52,10 @@ fn until(condition: impl Fn() -> bool) {
 
 /// All ranks but `absent` wait, until each of them names exactly those.
 fn all_name(store: &MemoryStore, size: u32, absent: &[u32]) {
+    all_name_through(|_| Box::new(store.clone()), size, absent);
+}
+
+fn all_name_through(store_of: impl Fn(u32) -> Box<dyn Store> + Sync, size: u32, absent: &[u32]) {
     let (agreed, present) = (AtomicUsize::new(0), size as usize - absent.len());
     on_threads((0..size).filter(|rank| !absent.contains(rank)), |rank| {
         let mut agrees = false;
@@ -59,7 +67,7 @@ fn all_name(store: &MemoryStore, size: u32, absent: &[u32]) {
             assert!(patient(stall), "rank {rank} names {:?}", stall.missing);
             agreed.load(Ordering::Relaxed) < present
         };
-        let outcome = join(&mut store.clone(), rank, &info(rank, size, 4), DEADLINE, &mut watch);
+        let outcome = join(&mut *store_of(rank), rank, &info(rank, size, 4), DEADLINE, &mut watch);
         assert!(matches!(outcome, Err(Error::Stopped)));
     });
 }
@@ -86,6 +94,18 @@ fn every_rank_names_those_that_did_not_come() {
     all_name(&MemoryStore::default(), 12, &[1, 4, 5, 6, 7, 10]);
     let all_but_a_few: Vec<u32> = (1..600).filter(|rank| rank % 290 > 2).collect();
     all_name(&MemoryStore::default(), 600, &all_but_a_few);
+}
+
+#[test]
+fn ranks_that_cannot_sign_in_are_not_called_missing() {
+    let all_but_a_few: Vec<u32> = (1..600).filter(|rank| rank % 290 > 2).collect();
+    for (can_append, size, absent) in [(0, 600, &all_but_a_few[..]), (3, 20, &[1, 2, 4, 5, 6, 7, 17])] {
+        let store = MemoryStore::default();
+        let store_of = |rank| -> Box<dyn Store> {
+            if rank < can_append { Box::new(store.clone()) } else { Box::new(Simple(store.clone())) }
+        };
+        all_name_through(store_of, size, absent);
+    }
 }
 
 #[test]
