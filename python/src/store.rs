@@ -94,6 +94,11 @@ impl Store for TorchStore {
             .transpose()
     }
 
+    fn append(&mut self, key: &str, tail: &[u8]) -> io::Result<bool> {
+        // A store written in Python may lack it. One that is broken fails at its next use.
+        Ok(Python::attach(|py| self.store.call_method1(py, "append", (key, PyBytes::new(py, tail))).is_ok()))
+    }
+
     fn wait(&mut self, keys: &[String], timeout: Duration) -> io::Result<bool> {
         let awaited = self.awaited.take();
         let looked = match awaited.filter(|(awaited, at)| awaited == keys && at.elapsed() < LOOK_INTERVAL) {
