@@ -46,9 +46,7 @@ use std::time::Duration;
 
 pub use channel::{Call, Channel, Session};
 pub use endpoint::{Endpoint, Traffic};
-#[doc(hidden)]
-pub use mailbox::{Arrival, Carrier, Parcel, Shipment};
-pub use mailbox::{Envelope, MailWait, Receipt};
+pub use mailbox::{Arrival, Carrier, Envelope, MailWait, Parcel, Receipt, Shipment};
 pub use process::Owner;
 pub use reduce::{Reduction, vector_unit};
 pub use region::Region;

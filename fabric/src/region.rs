@@ -52,7 +52,7 @@ impl<'a> Region<'a> {
     }
 
     /// Whether the regions share a byte.
-    pub fn overlaps(self, other: Region) -> bool {
+    pub(crate) fn overlaps(self, other: Region) -> bool {
         let (a, b) = (self.start as usize, other.start as usize);
         self.len > 0 && other.len > 0 && a < b + other.len && b < a + self.len
     }

@@ -2,14 +2,17 @@
 //!
 //! A message that fits the sender's window leaves at once. Any other is announced, and stays with its sender
 //! until the receiver pulls it: when a receive matches it, or when there is room to hold it. So the bound on
-//! unclaimed messages stops no later message, whatever its tag. A [parcel](super::parcels) is always announced.
+//! unclaimed messages stops no later message, whatever its tag. A [transfer](super::transfers) is always announced.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+#[cfg(test)]
+mod simulation;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
 
-use super::{Contents, Envelope, Receipt, Request};
+use super::{Contents, Envelope, Parcel, Receipt, Request};
 use crate::{Error, Region};
 
 /// How much a rank pulls of messages that it has not asked for.
@@ -45,19 +48,52 @@ pub enum Frame {
     Done(u64),
     /// From the receiver: this much of the window is free again.
     Credit(usize),
-    /// `Announce` for a parcel, with a note of this length behind it.
-    Parcel(u64, Envelope, u16),
-    /// `Pull` for a parcel, with an address of this length behind it.
+    /// `Announce` for a transfer, with a note of this length behind it.
+    Transfer(u64, Envelope, u16),
+    /// `Pull` for a transfer, with an address of this length behind it.
     Fetch(u64, u16),
 }
 
 /// What the mailbox must do once it has let go of the state. Frames are queued before that, to keep their order.
 pub enum Action {
-    Write(WorldRank, Frame, Option<Request>),
+    Write(WorldRank, Frame, Payload),
     /// Copies the bytes, if any, into the request's memory, and ends it.
     Finish(Request, Receipt, Contents),
-    /// Sends a parcel to this address.
+    /// Has the device make a buffer for a transfer, which comes with its note.
+    Admit(WorldRank, u64, Envelope, Vec<u8>),
+    /// Has the device send a transfer's data to this address.
     Ship(Request, Vec<u8>),
+}
+
+/// What follows a frame.
+pub enum Payload {
+    /// A transfer's note or address, or nothing.
+    Bytes(Vec<u8>),
+    /// The data of a send, which ends once that has left.
+    Of(Request),
+}
+
+impl Payload {
+    pub fn into_request(self) -> Option<Request> {
+        match self {
+            Self::Bytes(_) => None,
+            Self::Of(request) => Some(request),
+        }
+    }
+}
+
+fn short_length(bytes: &[u8]) -> Result<u16, Error> {
+    bytes.len().try_into().map_err(Error::system("a transfer's note or address exceeds 64 KiB"))
+}
+
+/// How far a transfer to this rank has come. It is not listed while it waits for the device to begin.
+enum Transfer {
+    /// With its note.
+    Announced(Envelope, Vec<u8>),
+    /// The device is making a buffer for it.
+    Begun,
+    /// Its sender has been given the address. It no longer needs the connection, so it may come after that has ended.
+    Fetched,
 }
 
 /// A message that no receive has matched.
@@ -111,8 +147,7 @@ pub struct Matching {
     posted: VecDeque<Request>,
     unclaimed: VecDeque<Unclaimed>,
     bodies: HashMap<(WorldRank, u64), Body>,
-    /// The parcels that are on their way. They do not need the connection, so they may come after its end.
-    pub fetched: HashSet<(WorldRank, u64)>,
+    transfers: HashMap<(WorldRank, u64), Transfer>,
     /// Each sender's announced messages that there was no room for, with their cost, oldest first.
     held: BTreeMap<WorldRank, VecDeque<(u64, usize)>>,
     world_size: u32,
@@ -134,32 +169,40 @@ impl Matching {
     }
 
     fn write(&mut self, to: WorldRank, frame: Frame) {
-        self.actions.push(Action::Write(to, frame, None));
+        self.actions.push(Action::Write(to, frame, Payload::Bytes(Vec::new())));
     }
 
     fn fail(&mut self, request: Request, error: Error) {
         self.actions.push(Action::Finish(request, Err(error), Contents::NONE));
     }
 
-    pub fn park(&mut self, to: WorldRank, request: Request, frame: impl FnOnce(u64) -> Frame) {
+    fn park(&mut self, to: WorldRank, request: Request, note: Vec<u8>, frame: impl FnOnce(u64) -> Frame) {
         self.ids += 1;
         let id = self.ids;
         self.peer(to).parked.insert(id, request);
-        self.write(to, frame(id));
+        self.actions.push(Action::Write(to, frame(id), Payload::Bytes(note)));
         self.tell_blocked(to);
     }
 
     pub fn send(&mut self, to: WorldRank, request: Request) {
         let (envelope, peer) = (request.envelope, self.peer(to));
         if peer.spent.saturating_add(cost(&envelope)) > WINDOW_BYTES {
-            return self.park(to, request, |id| Frame::Announce(id, envelope));
+            return self.park(to, request, Vec::new(), |id| Frame::Announce(id, envelope));
         }
         peer.spent += cost(&envelope);
-        self.actions.push(Action::Write(to, Frame::Eager(envelope), Some(request)));
+        self.actions.push(Action::Write(to, Frame::Eager(envelope), Payload::Of(request)));
+    }
+
+    pub fn send_transfer(&mut self, to: WorldRank, request: Request, note: Vec<u8>) {
+        let envelope = request.envelope;
+        match short_length(&note) {
+            Ok(len) => self.park(to, request, note, |id| Frame::Transfer(id, envelope, len)),
+            Err(error) => self.fail(request, error),
+        }
     }
 
     pub fn flush(&mut self, to: WorldRank, request: Request) {
-        self.park(to, request, Frame::Flush);
+        self.park(to, request, Vec::new(), Frame::Flush);
     }
 
     pub fn receive(&mut self, request: Request) {
@@ -183,8 +226,10 @@ impl Matching {
                 let body = self.bodies.remove(&(from, id));
                 let wanted = request.as_ref().is_some_and(|request| request.envelope == envelope);
                 match body {
+                    Some(Body::WithSender) if wanted => self.ask_for(from, id),
                     Some(Body::WithSender) => {
-                        self.write(from, if wanted { Frame::Pull(id) } else { Frame::Done(id) })
+                        self.transfers.remove(&(from, id));
+                        self.write(from, Frame::Done(id));
                     }
                     Some(Body::Pulled) => {
                         self.peer(from).pulled -= 1;
@@ -204,9 +249,23 @@ impl Matching {
         self.actions.extend(request.map(|request| Action::Finish(request, Ok((from, envelope)), bytes)));
     }
 
+    /// Sets the data of an announced message on its way.
+    fn ask_for(&mut self, from: WorldRank, id: u64) {
+        match self.transfers.remove(&(from, id)) {
+            Some(Transfer::Announced(envelope, note)) => {
+                self.actions.push(Action::Admit(from, id, envelope, note))
+            }
+            _ => self.write(from, Frame::Pull(id)),
+        }
+    }
+
+    fn is_fetched(&self, from: WorldRank, id: u64) -> bool {
+        matches!(self.transfers.get(&(from, id)), Some(Transfer::Fetched))
+    }
+
     fn await_body(&mut self, from: WorldRank, id: u64, request: Request) {
         match self.peer(from).ended.clone() {
-            Some(error) if !self.fetched.contains(&(from, id)) => self.fail(request, error),
+            Some(error) if !self.is_fetched(from, id) => self.fail(request, error),
             _ => _ = self.bodies.insert((from, id), Body::Claimed(request)),
         }
     }
@@ -255,7 +314,10 @@ impl Matching {
     pub fn handle_frame(&mut self, from: WorldRank, frame: Frame, bytes: Vec<u8>) {
         match frame {
             Frame::Eager(envelope) => self.arrive(Unclaimed { from, envelope, data: Data::Eager(bytes) }),
-            Frame::Announce(id, envelope) | Frame::Parcel(id, envelope, _) => {
+            Frame::Announce(id, envelope) | Frame::Transfer(id, envelope, _) => {
+                if let Frame::Transfer(..) = frame {
+                    self.transfers.insert((from, id), Transfer::Announced(envelope, bytes));
+                }
                 self.bodies.insert((from, id), Body::WithSender);
                 self.held.entry(from).or_default().push_back((id, cost(&envelope)));
                 self.arrive(Unclaimed { from, envelope, data: Data::Announced(id) });
@@ -272,8 +334,10 @@ impl Matching {
                 if let Some(request) = self.peer(from).parked.remove(&id) {
                     let envelope = request.envelope;
                     self.actions.push(match frame {
-                        Frame::Pull(_) => Action::Write(from, Frame::Body(id, envelope), Some(request)),
-                        Frame::Fetch(..) => Action::Ship(request, bytes.clone()),
+                        Frame::Pull(_) => {
+                            Action::Write(from, Frame::Body(id, envelope), Payload::Of(request))
+                        }
+                        Frame::Fetch(..) => Action::Ship(request, bytes),
                         _ => Action::Finish(request, Ok((from, envelope)), Contents::NONE),
                     });
                 }
@@ -284,15 +348,47 @@ impl Matching {
         self.pull_held();
     }
 
-    /// Fails if a message that was pulled has been dropped since, or its sender can no longer be asked for it.
-    pub fn check_wanted(&mut self, from: WorldRank, id: u64) -> Result<(), Error> {
-        let is_dropped = !self.bodies.contains_key(&(from, id));
-        self.peer(from).ended.clone().or(is_dropped.then_some(Error::Stopped)).map_or(Ok(()), Err)
+    /// Fails if a transfer that was admitted has been dropped since, or its sender can no longer be asked for it.
+    pub fn begin_transfer(&mut self, from: WorldRank, id: u64) -> Result<(), Error> {
+        if let Some(error) = &self.peer(from).ended {
+            return Err(error.clone());
+        }
+        if !self.bodies.contains_key(&(from, id)) {
+            return Err(Error::Stopped);
+        }
+        self.transfers.insert((from, id), Transfer::Begun);
+        Ok(())
+    }
+
+    pub fn fetch_transfer(&mut self, from: WorldRank, id: u64, address: Vec<u8>) -> Result<(), Error> {
+        let frame = Frame::Fetch(id, short_length(&address)?);
+        self.transfers.insert((from, id), Transfer::Fetched);
+        self.actions.push(Action::Write(from, frame, Payload::Bytes(address)));
+        Ok(())
+    }
+
+    pub fn finish_transfer(
+        &mut self,
+        from: WorldRank,
+        id: u64,
+        envelope: Envelope,
+        buffer: Result<Parcel, Error>,
+    ) {
+        if !matches!(self.transfers.remove(&(from, id)), Some(Transfer::Fetched)) {
+            self.write(from, Frame::Done(id));
+        }
+        self.handle_body(from, id, envelope, Contents::Transferred(buffer));
+    }
+
+    /// The senders of the transfers that have begun, and have yet to end.
+    pub fn transfer_senders(&self) -> Vec<WorldRank> {
+        let begun =
+            self.transfers.iter().filter(|(_, transfer)| !matches!(transfer, Transfer::Announced(..)));
+        begun.map(|(&(from, _), _)| from).collect()
     }
 
     /// The data of a message that was pulled.
-    pub fn handle_body(&mut self, from: WorldRank, id: u64, envelope: Envelope, contents: Contents) {
-        self.fetched.remove(&(from, id));
+    fn handle_body(&mut self, from: WorldRank, id: u64, envelope: Envelope, contents: Contents) {
         match self.bodies.remove(&(from, id)) {
             Some(Body::Claimed(request)) => {
                 self.actions.push(Action::Finish(request, Ok((from, envelope)), contents))
@@ -334,7 +430,7 @@ impl Matching {
         peer.pulled += 1;
         self.backlog += cost;
         self.bodies.insert((from, id), Body::Pulled);
-        self.write(from, Frame::Pull(id));
+        self.ask_for(from, id);
         true
     }
 
@@ -375,11 +471,13 @@ impl Matching {
             .any(|body| matches!(body, Body::Claimed(request) if request.envelope.group == group))
     }
 
-    fn fail_claimed(&mut self, error: &Error, test: impl Fn((WorldRank, u64), &Request) -> bool) {
-        let ended =
-            self.bodies.extract_if(|&key, body| matches!(body, Body::Claimed(request) if test(key, request)));
-        for (_, body) in ended.collect::<Vec<_>>() {
-            if let Body::Claimed(request) = body {
+    fn fail_claimed(&mut self, error: &Error, test: impl Fn(&Self, (WorldRank, u64), &Request) -> bool) {
+        let ended = self
+            .bodies
+            .iter()
+            .filter(|&(&key, body)| matches!(body, Body::Claimed(request) if test(self, key, request)));
+        for key in ended.map(|(&key, _)| key).collect::<Vec<_>>() {
+            if let Some(Body::Claimed(request)) = self.bodies.remove(&key) {
                 self.fail(request, error.clone());
             }
         }
@@ -389,18 +487,14 @@ impl Matching {
         let (ended, kept): (VecDeque<_>, _) = std::mem::take(&mut self.posted).into_iter().partition(&test);
         self.posted = kept;
         ended.into_iter().for_each(|request| self.fail(request, Error::Stopped));
-        self.fail_claimed(&Error::Stopped, |_, request| test(request));
-    }
-
-    pub fn cancel(&mut self, group: u128) {
-        self.fail_receives(|request| request.envelope.group == group);
+        self.fail_claimed(&Error::Stopped, |_, _, request| test(request));
     }
 
     /// Ends a group's receives, and drops its messages, now and later.
     pub fn discard(&mut self, group: u128) {
         self.discarded.truncate(MAX_DISCARDED - 1);
         self.discarded.push_front(group);
-        self.cancel(group);
+        self.fail_receives(|request| request.envelope.group == group);
         let (dropped, kept): (VecDeque<_>, _) = std::mem::take(&mut self.unclaimed)
             .into_iter()
             .partition(|message| message.envelope.group == group);
@@ -420,8 +514,7 @@ impl Matching {
     pub fn handle_end_of_mail(&mut self, rank: WorldRank, error: &Error) {
         self.handle_hangup(rank, error);
         self.peer(rank).ended = Some(error.clone());
-        let fetched = self.fetched.clone();
-        self.fail_claimed(error, |key, _| key.0 == rank && !fetched.contains(&key));
+        self.fail_claimed(error, |own, (from, id), _| from == rank && !own.is_fetched(from, id));
     }
 
     pub fn close(&mut self) {
@@ -431,6 +524,7 @@ impl Matching {
         }
         self.unclaimed.clear();
         self.bodies.clear();
+        self.transfers.clear();
     }
 }
 
@@ -448,7 +542,7 @@ impl Request {
                 }
                 self.end(receipt);
             }
-            Contents::Parcel(parcel) => self.end_with(receipt, parcel),
+            Contents::Transferred(buffer) => self.end_with(receipt, buffer),
         }
     }
 }

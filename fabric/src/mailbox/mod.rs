@@ -4,7 +4,7 @@
 //! the bytes, straight into the receiver's memory if the receive is already posted.
 
 mod matching;
-mod parcels;
+mod transfers;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -12,11 +12,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
-use matching::{Action, Frame, Matching, WINDOW_BYTES, Wait};
-pub use parcels::{Arrival, Carrier, Parcel, Shipment};
+use matching::{Action, Frame, Matching, Payload, WINDOW_BYTES, Wait};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::{DType, WorldRank};
+pub use transfers::{Arrival, Carrier, Parcel, Shipment};
 
 use crate::endpoint::{Shared, spawn};
 use crate::greeting::Purpose;
@@ -52,12 +52,12 @@ pub(crate) struct Request {
     envelope: Envelope,
     data: Region<'static>,
     done: Done,
-    parcel: parcels::Handler,
+    handler: transfers::Handler,
 }
 
 impl Request {
     fn new(peer: Option<WorldRank>, envelope: Envelope, data: Region<'static>, done: Done) -> Self {
-        Self { peer, envelope, data, done, parcel: parcels::Handler::None }
+        Self { peer, envelope, data, done, handler: transfers::Handler::None }
     }
 
     fn end(self, receipt: Receipt) {
@@ -68,7 +68,7 @@ impl Request {
 /// What has come for a receive.
 pub(crate) enum Contents {
     Bytes(Vec<u8>),
-    Parcel(Result<Parcel, Error>),
+    Transferred(Result<Parcel, Error>),
 }
 
 impl Contents {
@@ -78,8 +78,7 @@ impl Contents {
 // SAFETY: the caller of `send` or `receive` gave the region up until `done` runs.
 unsafe impl Send for Request {}
 
-/// A frame, and what follows it: a request's data, or a parcel's note or address.
-type Outgoing = (Frame, Option<Request>, Vec<u8>);
+type Outgoing = (Frame, Payload);
 
 #[derive(Default)]
 struct State {
@@ -87,7 +86,7 @@ struct State {
     outboxes: HashMap<WorldRank, mpsc::Sender<Outgoing>>,
     /// The group of each receive that is being written to.
     reading: Vec<u128>,
-    parcels: parcels::Parcels,
+    carrier: Option<Carrier>,
 }
 
 pub(crate) struct Mailbox {
@@ -114,28 +113,33 @@ impl Shared {
     fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.mailbox.state.lock();
         let value = change(&mut state);
-        let (mut ended, mut moves) = (Vec::new(), Vec::new());
+        let (mut ended, mut arrivals, mut fetched) = (Vec::new(), Vec::new(), Vec::new());
         while !state.matching.actions.is_empty() {
             for action in std::mem::take(&mut state.matching.actions) {
-                match self.divert(&mut state, action, &mut moves) {
-                    Some(Action::Finish(request, receipt, contents)) => {
-                        ended.push((request, receipt, contents))
-                    }
-                    Some(Action::Write(to, frame, request)) => match self.outbox(&mut state, to).cloned() {
+                match action {
+                    Action::Finish(request, receipt, contents) => ended.push((request, receipt, contents)),
+                    Action::Write(to, frame, payload) => match self.outbox(&mut state, to) {
                         // Its thread outlives it.
-                        Ok(outbox) => _ = outbox.send((frame, request, state.parcels.take_extra(frame))),
+                        Ok(outbox) => _ = outbox.send((frame, payload)),
                         Err(error) => {
                             state.matching.handle_hangup(to, &error);
-                            ended.extend(request.map(|request| (request, Err(error), Contents::NONE)));
+                            ended.extend(
+                                payload.into_request().map(|request| (request, Err(error), Contents::NONE)),
+                            );
                         }
                     },
-                    _ => {}
+                    Action::Admit(from, id, envelope, note) => {
+                        let arrival = Arrival { from, note, id, envelope, shared: self.clone() };
+                        arrivals.push((arrival, state.carrier.clone()));
+                    }
+                    Action::Ship(request, address) => fetched.push((request, address)),
                 }
             }
         }
         state.reading.extend(ended.iter().map(|(request, ..)| request.envelope.group));
         drop(state);
-        moves.into_iter().for_each(|start| start());
+        arrivals.into_iter().for_each(|(arrival, carrier)| arrival.hand_to(carrier.as_ref()));
+        fetched.into_iter().for_each(|(request, address)| request.ship(address));
         for (request, receipt, contents) in ended {
             let group = request.envelope.group;
             request.finish(receipt, contents);
@@ -164,7 +168,7 @@ impl Shared {
         self.update(|state| {
             state.outboxes.clear();
             state.matching.close();
-            state.parcels = parcels::Parcels::default();
+            state.carrier = None;
         });
     }
 
@@ -179,13 +183,18 @@ impl Shared {
 
     fn write_mail(self: &Arc<Self>, peer: WorldRank, frames: mpsc::Receiver<Outgoing>) {
         let mut socket = self.call(peer, Purpose::Mail, &mut |_| self.check_open());
-        for (frame, request, extra) in frames {
+        for (frame, payload) in frames {
             let sent = socket.as_ref().map_err(Error::clone).and_then(|socket| {
                 let mut header = vec![0; FRAME_BYTES];
                 postcard::to_slice(&frame, &mut header).map_err(Error::system("cannot encode a frame"))?;
-                header.extend(extra);
+                let data = match &payload {
+                    Payload::Bytes(bytes) => {
+                        header.extend(bytes);
+                        Region::EMPTY
+                    }
+                    Payload::Of(request) => request.data,
+                };
                 self.carry(peer, socket, true, Region::from(&mut header[..]))?;
-                let data = request.as_ref().map_or(Region::EMPTY, |request| request.data);
                 self.count_sent(peer, data.len());
                 self.carry(peer, socket, true, data)
             });
@@ -193,7 +202,7 @@ impl Shared {
                 socket = Err(error.clone());
                 self.update(|state| state.matching.handle_hangup(peer, error));
             }
-            if let Some(request) = request {
+            if let Payload::Of(request) = payload {
                 (request.done)(sent.map(|()| (peer, request.envelope)));
             }
         }
@@ -218,7 +227,7 @@ impl Shared {
                 return Err(Error::System("a message that was not asked for exceeds the window".into()));
             }
             Frame::Eager(envelope) | Frame::Body(_, envelope) => envelope.len,
-            Frame::Parcel(.., len) | Frame::Fetch(_, len) => len.into(),
+            Frame::Transfer(.., len) | Frame::Fetch(_, len) => len.into(),
             _ => 0,
         };
         let claimed = self.update(|state| {
@@ -234,12 +243,7 @@ impl Shared {
         bytes.try_reserve_exact(len).map_err(Error::system("no memory for a message"))?;
         bytes.resize(len, 0);
         self.carry(peer, socket, false, Region::from(&mut bytes[..]))?;
-        self.update(|state| {
-            if let Frame::Parcel(id, envelope, _) = frame {
-                state.parcels.announced.insert((peer, id), (envelope, std::mem::take(&mut bytes)));
-            }
-            state.matching.handle_frame(peer, frame, bytes);
-        });
+        self.update(|state| state.matching.handle_frame(peer, frame, bytes));
         Ok(())
     }
 }
@@ -253,13 +257,6 @@ impl MailWait {
         shared.update(|state| state.matching.count_wait(wait, true));
         Self(shared.clone(), wait)
     }
-
-    fn until(self, done: Done) -> Done {
-        Box::new(move |receipt| {
-            drop(self);
-            done(receipt);
-        })
-    }
 }
 
 impl Drop for MailWait {
@@ -269,52 +266,15 @@ impl Drop for MailWait {
 }
 
 impl Endpoint {
-    /// Starts sending `envelope.len` bytes to `to`, a rank of the job. `done` runs once they have left. Until
-    /// then the rank counts as blocked on it.
+    /// Starts sending `envelope.len` bytes to `to`, a rank of the job. `done` runs once they have left. A rank that
+    /// waits for that says so with [`Self::wait_to_send`].
     ///
     /// # Safety
     /// `data` must be readable, and unchanged, until `done` runs or is dropped.
-    pub unsafe fn send(&self, to: WorldRank, envelope: Envelope, data: *const u8, done: Done) {
-        // SAFETY: the caller's promise.
-        unsafe { self.start_send(to, envelope, data, self.wait_to_send(to).until(done)) }
-    }
-
-    /// Starts receiving from `from`, or from any rank. `done` runs once a message has matched. Until then the
-    /// rank counts as blocked on it.
-    ///
-    /// # Safety
-    /// `data` must be writable for `envelope.len` bytes, and left alone, until `done` runs or is dropped.
-    pub unsafe fn receive(&self, from: Option<WorldRank>, envelope: Envelope, data: *mut u8, done: Done) {
-        // SAFETY: the caller's promise.
-        unsafe { self.start_receive(from, envelope, data, self.wait_to_receive(from).until(done)) }
-    }
-
-    /// [`Self::send`] for a rank that has other things to do. It says when it is blocked with
-    /// [`Self::wait_to_send`].
-    ///
-    /// # Safety
-    /// As for [`Self::send`].
     pub unsafe fn start_send(&self, to: WorldRank, envelope: Envelope, data: *const u8, done: Done) {
         // SAFETY: the caller's promise.
         let data = unsafe { Region::from_raw(data.cast_mut(), envelope.len) };
         self.shared().update(|state| state.matching.send(to, Request::new(Some(to), envelope, data, done)));
-    }
-
-    /// [`Self::receive`] for a rank that has other things to do. It says when it is blocked with
-    /// [`Self::wait_to_receive`].
-    ///
-    /// # Safety
-    /// As for [`Self::receive`].
-    pub unsafe fn start_receive(
-        &self,
-        from: Option<WorldRank>,
-        envelope: Envelope,
-        data: *mut u8,
-        done: Done,
-    ) {
-        // SAFETY: the caller's promise.
-        let data = unsafe { Region::from_raw(data, envelope.len) };
-        self.shared().update(|state| state.matching.receive(Request::new(from, envelope, data, done)));
     }
 
     /// Says that this rank is blocked on a send to `to`.
@@ -340,12 +300,8 @@ impl Endpoint {
         state.reading.contains(&group) || state.matching.is_pulling(group)
     }
 
-    /// Ends a group's receives that no data has reached yet, with [`Error::Stopped`].
-    pub fn cancel_receives(&self, group: u128) {
-        self.shared().update(|state| state.matching.cancel(group));
-    }
-
-    /// Cancels a group's receives, and drops its messages, those that are yet to come too.
+    /// Ends a group's receives that no data has reached yet, with [`Error::Stopped`], and drops its messages, those that
+    /// are yet to come too.
     pub fn discard_messages(&self, group: u128) {
         self.shared().update(|state| state.matching.discard(group));
     }

@@ -1,109 +1,70 @@
-//! A *parcel* is a message whose data travels by other means, as from one device to another.
+//! A *transfer* is a message whose data travels by other means, as from one device to another.
 //!
 //! It is matched, ordered and counted against the receiver's room like any message. Where the receiver would pull the
-//! data, its [`Carrier`] makes room and gives an address, and the sender ships the parcel there.
+//! data, its [`Carrier`] makes a buffer and gives its address, and the sender's device fills it.
 
 use std::any::Any;
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tpu_dist_collectives::WorldRank;
 
-use super::matching::{Action, Frame};
-use super::{Contents, Done, Envelope, Receipt, Request, State};
+use super::{Done, Envelope, Receipt, Request};
 use crate::endpoint::Shared;
 use crate::{Endpoint, Error, Region};
 
-/// Whatever a [`Carrier`] has made of a parcel's data.
+/// The buffer that a [`Carrier`] has received a transfer into.
 pub type Parcel = Box<dyn Any + Send>;
-/// Takes in the parcels that are sent to this rank. It must not block.
+/// Takes in the transfers to this rank. It must not block.
 pub type Carrier = Arc<dyn Fn(Arrival) + Send + Sync>;
 
-type Move = Box<dyn FnOnce()>;
-
-/// What a request does with a parcel.
+/// What a request does with a transfer.
 pub(super) enum Handler {
     None,
     Ship(Box<dyn FnOnce(Shipment) + Send>),
     Take(Box<dyn FnOnce(Parcel) -> Result<(), Error> + Send>),
 }
 
-#[derive(Default)]
-pub(super) struct Parcels {
-    carrier: Option<Carrier>,
-    /// The parcels that are with their senders, each with its note.
-    pub announced: HashMap<(WorldRank, u64), (Envelope, Vec<u8>)>,
-    /// Those that the carrier has begun to make room for, and that have yet to come.
-    begun: HashSet<(WorldRank, u64)>,
-    /// The note or address for the frame that is being queued.
-    extra: Vec<u8>,
-}
-
-impl Parcels {
-    pub fn take_extra(&mut self, frame: Frame) -> Vec<u8> {
-        if matches!(frame, Frame::Parcel(..) | Frame::Fetch(..)) {
-            std::mem::take(&mut self.extra)
-        } else {
-            Vec::new()
-        }
-    }
-
-    /// Keeps `bytes` for the next frame, and gives their length.
-    fn attach(&mut self, bytes: Vec<u8>) -> Result<u16, Error> {
-        let len =
-            bytes.len().try_into().map_err(Error::system("a parcel's note or address exceeds 64 KiB"))?;
-        self.extra = bytes;
-        Ok(len)
-    }
-}
-
-/// A parcel that this rank has room for.
+/// A transfer that this rank has room for.
 pub struct Arrival {
     /// Its sender.
     pub from: WorldRank,
     /// What that has said of it.
     pub note: Vec<u8>,
-    id: u64,
-    envelope: Envelope,
-    shared: Arc<Shared>,
+    pub(super) id: u64,
+    pub(super) envelope: Envelope,
+    pub(super) shared: Arc<Shared>,
 }
 
 impl Arrival {
-    /// Comes before the carrier makes room, which it may be unable to take back. It fails if nothing would fill that.
+    /// Comes before the carrier makes a buffer, which it may be unable to take back. It fails if nothing would fill that.
     pub fn begin(&self) -> Result<(), Error> {
         self.shared.check_open().and_then(|()| self.shared.check_alive(&[self.from]))?;
-        self.shared.update(|state| {
-            state.matching.check_wanted(self.from, self.id)?;
-            state.parcels.begun.insert((self.from, self.id));
-            Ok(())
-        })
+        self.shared.update(|state| state.matching.begin_transfer(self.from, self.id))
     }
 
-    /// Has the sender ship it to `address`.
+    /// Has the sender send it to `address`.
     pub fn fetch(&self, address: Vec<u8>) -> Result<(), Error> {
-        self.shared.update(|state| {
-            let frame = Frame::Fetch(self.id, state.parcels.attach(address)?);
-            state.matching.fetched.insert((self.from, self.id));
-            state.matching.actions.push(Action::Write(self.from, frame, None));
-            Ok(())
-        })
+        self.shared.update(|state| state.matching.fetch_transfer(self.from, self.id, address))
     }
 
     /// Hands it to its receive, now or once there is one.
-    pub fn finish(self, parcel: Result<Parcel, Error>) {
+    pub fn finish(self, buffer: Result<Parcel, Error>) {
         self.shared.mailbox.progress.fetch_add(1, Ordering::Relaxed);
-        self.shared.update(|state| {
-            state.parcels.begun.remove(&(self.from, self.id));
-            if !state.matching.fetched.contains(&(self.from, self.id)) {
-                state.matching.actions.push(Action::Write(self.from, Frame::Done(self.id), None));
+        self.shared.update(|state| state.matching.finish_transfer(self.from, self.id, self.envelope, buffer));
+    }
+
+    pub(super) fn hand_to(self, carrier: Option<&Carrier>) {
+        match carrier {
+            Some(carrier) => carrier(self),
+            None => {
+                self.finish(Err(Error::Usage("the message is on a device, and this rank has none".into())))
             }
-            state.matching.handle_body(self.from, self.id, self.envelope, Contents::Parcel(parcel));
-        });
+        }
     }
 }
 
-/// A parcel whose receiver has room for it.
+/// A transfer whose receiver has room for it.
 pub struct Shipment {
     /// What the receiver's carrier gave.
     pub address: Vec<u8>,
@@ -119,75 +80,37 @@ impl Shipment {
 }
 
 impl Request {
-    pub(super) fn end_with(mut self, receipt: Receipt, parcel: Result<Parcel, Error>) {
-        let taken = match std::mem::replace(&mut self.parcel, Handler::None) {
+    pub(super) fn end_with(mut self, receipt: Receipt, buffer: Result<Parcel, Error>) {
+        let taken = match std::mem::replace(&mut self.handler, Handler::None) {
             _ if !matches!(&receipt, Ok((_, sent)) if *sent == self.envelope) => Ok(()),
-            Handler::Take(take) => parcel.and_then(take),
+            Handler::Take(take) => buffer.and_then(take),
             _ => Err(Error::Usage(
                 "the message is on a device, and this receive takes only host memory".into(),
             )),
         };
         self.end(taken.and(receipt));
     }
-}
 
-impl Shared {
-    /// Takes over the actions that move a parcel, which start once the state is free. It gives any other back.
-    pub(super) fn divert(
-        self: &Arc<Self>,
-        state: &mut State,
-        action: Action,
-        moves: &mut Vec<Move>,
-    ) -> Option<Action> {
-        match action {
-            Action::Write(from, Frame::Pull(id), _) if state.parcels.announced.contains_key(&(from, id)) => {
-                let (envelope, note) = state.parcels.announced.remove(&(from, id))?;
-                let (arrival, carrier) = (
-                    Arrival { from, note, id, envelope, shared: self.clone() },
-                    state.parcels.carrier.clone(),
-                );
-                moves.push(Box::new(move || match carrier {
-                    Some(carrier) => carrier(arrival),
-                    None => arrival.finish(Err(Error::Usage(
-                        "the message is on a device, and this rank has none".into(),
-                    ))),
-                }));
-                None
-            }
-            Action::Write(from, Frame::Done(id), _) => {
-                state.parcels.announced.remove(&(from, id));
-                Some(action)
-            }
-            Action::Ship(mut request, address) => match std::mem::replace(&mut request.parcel, Handler::None)
-            {
-                Handler::Ship(ship) => {
-                    moves.push(Box::new(move || ship(Shipment { address, request })));
-                    None
-                }
-                _ => Some(Action::Finish(
-                    request,
-                    Err(Error::System("a message was fetched like a parcel".into())),
-                    Contents::NONE,
-                )),
-            },
-            other => Some(other),
+    pub(super) fn ship(mut self, address: Vec<u8>) {
+        match std::mem::replace(&mut self.handler, Handler::None) {
+            Handler::Ship(ship) => ship(Shipment { address, request: self }),
+            _ => self.end(Err(Error::System("a message in host memory was fetched like a transfer".into()))),
         }
     }
 }
 
-#[doc(hidden)]
 impl Endpoint {
-    /// Lets this rank take in parcels.
+    /// Lets this rank take in transfers.
     pub fn set_carrier(&self, carrier: Carrier) {
-        self.shared().update(|state| state.parcels.carrier = Some(carrier));
+        self.shared().update(|state| state.carrier = Some(carrier));
     }
 
-    /// The ranks whose parcels are on their way here.
+    /// The ranks whose transfers are on their way here.
     pub fn parcel_senders(&self) -> Vec<WorldRank> {
-        self.shared().mailbox.state.lock().parcels.begun.iter().map(|&(from, _)| from).collect()
+        self.shared().mailbox.state.lock().matching.transfer_senders()
     }
 
-    /// Starts sending a parcel of `envelope.len` bytes. `ship` runs once the receiver has room, and must not block.
+    /// Starts a transfer of `envelope.len` bytes. `ship` runs once the receiver has room, and must not block.
     pub fn start_parcel(
         &self,
         to: WorldRank,
@@ -197,17 +120,16 @@ impl Endpoint {
         done: Done,
     ) {
         let request =
-            Request { parcel: Handler::Ship(ship), ..Request::new(Some(to), envelope, Region::EMPTY, done) };
-        self.shared().update(|state| match state.parcels.attach(note) {
-            Ok(len) => state.matching.park(to, request, |id| Frame::Parcel(id, envelope, len)),
-            Err(error) => state.matching.actions.push(Action::Finish(request, Err(error), Contents::NONE)),
-        });
+            Request { handler: Handler::Ship(ship), ..Request::new(Some(to), envelope, Region::EMPTY, done) };
+        self.shared().update(|state| state.matching.send_transfer(to, request, note));
     }
 
-    /// [`Self::start_receive`] of a message that may be a parcel. `take` then gets that, and `data` is left alone.
+    /// Starts receiving from `from`, or from any rank. A message in host memory is written to `data`, and a transfer's
+    /// buffer goes to `take`. Then `done` runs. A rank that waits for that says so with [`Self::wait_to_receive`].
     ///
     /// # Safety
-    /// As for [`Self::receive`]. If every sender is known to send a parcel, `data` may be `None`.
+    /// `data` must be writable for `envelope.len` bytes, and left alone, until `done` runs or is dropped. It may be
+    /// `None` if every sender is known to send a transfer.
     pub unsafe fn start_receive_or_parcel(
         &self,
         from: Option<WorldRank>,
@@ -218,7 +140,7 @@ impl Endpoint {
     ) {
         // SAFETY: the caller's promise.
         let data = data.map_or(Region::EMPTY, |data| unsafe { Region::from_raw(data, envelope.len) });
-        let request = Request { parcel: Handler::Take(take), ..Request::new(from, envelope, data, done) };
+        let request = Request { handler: Handler::Take(take), ..Request::new(from, envelope, data, done) };
         self.shared().update(|state| state.matching.receive(request));
     }
 }

@@ -228,13 +228,16 @@ fn messages_match_by_tag_even_when_both_sides_send_first() {
             for tag in [0, 1] {
                 let data = letter(me, tag);
                 // SAFETY: `data` lives until the receipt comes.
-                unsafe { endpoint.send(peer, envelope(tag), data.as_ptr(), notify()) };
+                unsafe { endpoint.start_send(peer, envelope(tag), data.as_ptr(), notify()) };
+                let _blocked = endpoint.wait_to_send(peer);
                 receipts.recv_timeout(Duration::from_secs(60)).unwrap();
             }
             for (tag, from) in [(1, Some(peer)), (0, None)] {
                 let mut data = vec![0; 4 << 20];
+                let (place, take) = (Some(data.as_mut_ptr()), Box::new(|_| panic!("no transfer was sent")));
                 // SAFETY: as above.
-                unsafe { endpoint.receive(from, envelope(tag), data.as_mut_ptr(), notify()) };
+                unsafe { endpoint.start_receive_or_parcel(from, envelope(tag), place, take, notify()) };
+                let _blocked = endpoint.wait_to_receive(from);
                 assert_eq!(receipts.recv_timeout(Duration::from_secs(60)).unwrap(), peer);
                 assert!(data == letter(peer.index(), tag));
             }
