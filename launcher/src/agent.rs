@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::net::{Link, LinkEvent, Network};
-use crate::output::{self, Folders, say};
+use crate::output::{self, Folders, say, without_shown_tables};
 use crate::plan::{AttemptPaths, Backend, Plan};
 use crate::process::guardian::{Lifeline, RELAYED};
 use crate::process::{self, Request, WorkerEvent, Workers};
@@ -132,7 +132,7 @@ impl<'a> Agent<'a> {
                 Action::Start(assignment) => self.start_workers(*assignment)?,
                 Action::Stop(Stop::AfterFailure) => self.request(Request::StopAfterFailure),
                 Action::Stop(Stop::Now) => self.request(Request::Stop(Signal::SIGTERM)),
-                Action::Say(text) => say(text),
+                Action::Say(text) => say(without_shown_tables(&text)),
                 Action::Exit(verdict) => return Ok(Some(verdict)),
             }
         }
@@ -148,6 +148,7 @@ impl<'a> Agent<'a> {
             say(format!("starting {ranks} of {}, on {}", at.world_size, count(at.hosts, "host")));
         }
         self.network.store.reset();
+        output::forget_tables();
         let paths = Arc::new(self.folders.attempt(&self.plan, at.attempt));
         if let Some((earlier, _)) = self.last.replace((paths.clone(), SystemTime::now())) {
             self.folders.discard_flight(&earlier);
@@ -230,7 +231,7 @@ fn conclude(plan: &Plan, folders: &Folders, verdict: &Verdict, last: Option<Trac
         } else {
             ""
         };
-        say(format!("{outcome}{}", summary::describe(verdict)));
+        say(without_shown_tables(&format!("{outcome}{}", summary::describe(verdict))));
         if let Some(path) = plan.env.get("TORCHELASTIC_ERROR_FILE")
             && let Err(error) = summary::write_error_file(path.as_ref(), verdict)
         {
@@ -245,7 +246,7 @@ fn conclude(plan: &Plan, folders: &Folders, verdict: &Verdict, last: Option<Trac
     }
     let of_this_host = || flight::report(plan.program.python.as_ref()?, records?);
     let report = verdict.report.clone().or_else(of_this_host).unwrap_or_default();
-    let indented: String = report.lines().map(|line| format!("\n  {line}")).collect();
+    let indented: String = without_shown_tables(&report).lines().map(|line| format!("\n  {line}")).collect();
     if let Some(folder) = records {
         say(format!("flight records are in {}{indented}", folder.display()));
     } else if !report.is_empty() {

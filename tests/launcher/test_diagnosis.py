@@ -9,8 +9,9 @@ from .harness import HERE, TOKEN, free_port
 FAULTY = HERE / "workers" / "faulty.py"
 
 
-def run_hosts(lab, sizes, *program, code):
-    """What every host says from the verdict on, which may differ only in the place of its own records."""
+def run_hosts(lab, sizes, *program, code, table=()):
+    """What every host says from the verdict on. It may differ only in the place of the host's own records,
+    and in leaving out a table that the host's workers have shown."""
     flags, hosts = f"--nnodes {len(sizes)} --master-port {free_port()} --shutdown-timeout 1", []
     for index, size in enumerate(sizes):
         (folder := lab.folder / f"host{index}").mkdir()
@@ -18,31 +19,37 @@ def run_hosts(lab, sizes, *program, code):
         hosts.append(lab.tpurun(f"{flags} --node-rank {index} --nproc-per-node {size}", *program, env=env))
     endings = [host.finish(code).err.split("tpurun: the job failed: ") for host in hosts]
     assert all(len(parts) == 2 for parts in endings), hosts
-    [diagnosis] = {re.sub("flight records are .*", "", ending) for _, ending in endings}
+    for host in hosts:
+        rows = re.findall(r"ranks? [-,\d]+  .*", re.sub(r"\[rank\d+\]: ", "", host.err))
+        assert len(rows) == len(set(rows)) and all(re.search(row, host.err) for row in table), host
+    varying = "|".join(["flight records are .*", r" \(see above\)", *(f"\n +{row}" for row in table)])
+    [diagnosis] = {re.sub(varying, "", ending) for _, ending in endings}
     assert not list(lab.folder.glob("host*/tpurun_report_*"))
     return diagnosis
 
 
 @pytest.mark.parametrize(
-    ("fault", "code", "headline", "finding"),
+    ("fault", "code", "headline", "finding", "table"),
     [
         (
             "stalls",
             1,
             "is at fault: all_reduce #2 .* rank 2 never arrived",
             "rank 2 never made #2 all_reduce",
+            [r"rank 2  last called .*"],
         ),
         (
             "differs",
             1,
             "is at fault: all_reduce #2 .* does not match",
-            r"diverged at call #2 .*\n.*\n +rank 2 .*\[5\]",
+            "diverged at call #2 ",
+            [r"ranks 0, ?1  all_reduce sum f32\[4\].*", r"rank 2 +all_reduce sum f32\[5\].*"],
         ),
-        ("dies", 137, "was killed by SIGKILL", "records of 2 of 3 ranks\n  No record from rank 2:"),
+        ("dies", 137, "was killed by SIGKILL", "records of 2 of 3 ranks\n  No record from rank 2:", []),
     ],
 )
-def test_every_host_names_the_rank_at_fault(lab, fault, code, headline, finding):
-    diagnosis = run_hosts(lab, [2, 1], FAULTY, fault, code=code)
+def test_every_host_names_the_rank_at_fault(lab, fault, code, headline, finding, table):
+    diagnosis = run_hosts(lab, [2, 1], FAULTY, fault, code=code, table=table)
     assert re.match(rf"rank 2 on \S+ {headline}", diagnosis) and re.search(finding, diagnosis), diagnosis
     assert diagnosis.count("Traceback") <= 1 and " s later: " not in diagnosis, diagnosis
 

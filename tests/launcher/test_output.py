@@ -130,3 +130,35 @@ def test_a_redirected_traceback_still_reaches_the_summary(lab):
     job = lab.tpurun("-r 3", lab.script("raise OSError('out of sight')")).finish(1)
     assert "    OSError: out of sight\n" in job.err and "[rank0]" not in job.err
     assert "out of sight" in Path(job.expect("logs are in (.*)")[0], "attempt_0/0/stderr.log").read_text()
+
+
+FAILING = """
+    import os, sys
+    rank = int(os.environ["RANK"])
+    def table(label, odd):
+        return f"{label}  ranks 0,1  all_reduce f32[4]\\n{label}  rank 2     all_reduce f32[{odd}]\\n"
+    def write(text):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    write("tpu_dist: #1 does not match\\n" + table("", 5) + "  the program's own\\n")
+    write("tpu_dist.CollectiveMismatchError: #1 does not match\\n" + table("", 5))
+    write("tpu_dist: #2 does not match\\n" + table("", 10 + rank))
+    label = f"[rank{rank}]: "
+    write(f"{label}tpu_dist.CollectiveMismatchError: #1 does not match\\n" + table(label, 5))
+"""
+
+
+def test_a_table_of_ranks_is_shown_once_and_nothing_else_is_lost(lab):
+    script = lab.script(FAILING)
+    err = lab.tpurun(f"--nproc-per-node 3 --tee 2 --log-dir {lab.folder / 'logs'}", script).finish().err
+    # Once for the notices and the tracebacks, and once for each rank that prints an error that it has caught.
+    assert err.count("f32[5]") == 1 + 3, err
+    assert (err.count("does not match"), err.count("the program's own")) == (4 * 3, 3), err
+    assert all(re.search(rf"f32\[4\]\n.*  rank 2 +all_reduce f32\[{odd}\]", err) for odd in (10, 11, 12)), err
+    assert [log.read_text().count("f32[5]") for log in lab.folder.glob("logs/*/*/*/stderr.log")] == [3] * 3
+
+
+def test_a_restarted_job_shows_its_table_again(lab):
+    script = lab.script(r"raise SystemExit('tpu_dist: #1 does not match\n  rank 2  all_reduce f32[5]')")
+    err = lab.tpurun("--max-restarts 1", script).finish(1).err
+    assert err.count("f32[5]") == 2 and "does not match (see above)" in err, err

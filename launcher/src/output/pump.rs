@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use super::console::{ERASE_LINE, console, say};
 use super::lines::{Piece, Splitter};
+use super::tables::Tables;
 use crate::plan::Stream;
 
 /// A writer that is quiet for this many milliseconds has paused.
@@ -89,7 +90,8 @@ impl Pump {
         let pump = Self { tail: Arc::default(), last_call: Arc::default(), done };
         let (tail, last_call) = (pump.tail.clone(), pump.last_call.clone());
         std::thread::Builder::new().name(sinks.stream.name().into()).spawn(move || {
-            Flow { sinks, tail, batch: Vec::new(), last_bar: Vec::new() }.run(pipe, &last_call);
+            Flow { sinks, tail, tables: Tables::default(), batch: Vec::new(), last_bar: Vec::new() }
+                .run(pipe, &last_call);
             let _ = finished.send(());
         })?;
         Ok(pump)
@@ -105,6 +107,7 @@ impl Pump {
 struct Flow {
     sinks: Sinks,
     tail: Arc<Mutex<Tail>>,
+    tables: Tables,
     batch: Vec<u8>,
     /// The bar state that a log has just been given.
     last_bar: Vec<u8>,
@@ -119,7 +122,8 @@ impl Flow {
             match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], PAUSE_MS) {
                 Ok(0) if closing => break,
                 Ok(0) if !std::mem::replace(&mut paused, true) => {
-                    splitter.pause(&mut |piece, text| self.emit(piece, text))
+                    self.release_rows();
+                    splitter.pause(&mut |piece, text| self.emit(piece, text));
                 }
                 Ok(0) | Err(_) => {}
                 Ok(_) => {
@@ -133,6 +137,7 @@ impl Flow {
             self.send();
         }
         splitter.finish(&mut |piece, text| self.emit(piece, text));
+        self.release_rows();
         self.send();
     }
 
@@ -162,7 +167,28 @@ impl Flow {
                 let _ = file.write_all(&[label.as_bytes(), text, b"\n"].concat());
             }
         }
-        let Some(console) = console(*stream).filter(|_| *shown) else { return };
+        if !*shown {
+            return;
+        }
+        if *stream == Stream::Stderr {
+            if piece != Piece::Line {
+                self.release_rows();
+            } else if !self.tables.is_next_row(bare) {
+                self.release_rows();
+                self.tables.note(bare, labelled);
+            } else if self.tables.hold(bare, text) {
+                return;
+            }
+        }
+        self.show(piece, text);
+    }
+
+    fn release_rows(&mut self) {
+        self.tables.release().iter().for_each(|row| self.show(Piece::Line, row));
+    }
+
+    fn show(&mut self, piece: Piece, text: &[u8]) {
+        let Some(console) = console(self.sinks.stream) else { return };
         if console.is_terminal {
             if self.batch.last().is_some_and(|&byte| byte != b'\n') {
                 self.batch.extend(ERASE_LINE);
@@ -176,7 +202,7 @@ impl Flow {
                 return;
             }
         }
-        self.batch.extend(label.as_bytes());
+        self.batch.extend(self.sinks.label.as_bytes());
         self.batch.extend(text);
         if piece == Piece::Line || !console.is_terminal {
             self.batch.push(b'\n');
