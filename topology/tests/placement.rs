@@ -77,7 +77,7 @@ fn every_known_case_is_matched_or_beaten() {
         beats_best += u32::from(ours != pairs(4));
     }
     println!("{cases} cases: better than JAX on {beats_jax}, and than the best known on {beats_best}");
-    assert_eq!(cases, 43);
+    assert_eq!((cases, beats_jax), (43, 38), "the README and docs/performance.md give these counts");
 }
 
 #[test]
