@@ -31,7 +31,6 @@ pub use permute::Permute;
 pub use ragged::RaggedAllToAll;
 pub use rank::{DeviceId, GroupRank, WorldRank, name_ranks};
 pub use reduce_op::{ReduceOp, average_scale};
-#[doc(hidden)]
 pub use ring::{Ring, RingStep};
 
 /// Why a collective has no meaning, or no module.

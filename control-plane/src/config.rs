@@ -76,7 +76,7 @@ pub struct Config {
 pub trait Observer: Send + Sync + 'static {
     /// This rank's answer to a [`survey`](crate::ControlPlane::survey).
     fn answer(&self, question: &[u8]) -> Vec<u8>;
-    /// Another rank called [`announce`](crate::ControlPlane::announce).
+    /// Another rank called [`announce_once`](crate::ControlPlane::announce_once).
     fn notice(&self, from: WorldRank, payload: &[u8]);
     /// A rank said goodbye (`clean`) or was lost; it is this one if the others have given it up. It comes before any
     /// failure that it causes.

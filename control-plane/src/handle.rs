@@ -120,13 +120,9 @@ impl ControlPlane {
         self.shared.state.lock().failure.clone()
     }
 
-    /// Hands `payload` to [`Observer::notice`] on every other rank. One over 1 MiB is logged and dropped.
-    pub fn announce(&self, payload: Vec<u8>) {
-        self.submit(Command::Announce(payload));
-    }
-
-    /// The same for something that many ranks may find at once: a rank hears only one `payload` on a `topic`. It
-    /// reaches all of `audience`, and the other ranks too unless there have been many announcements lately.
+    /// Hands `payload` to [`Observer::notice`] on the other ranks of `audience`, and on the rest too unless there have
+    /// been many announcements lately. Many ranks may find the same thing, so a rank hears only one `payload` on a
+    /// `topic`. One over 1 MiB is logged and dropped.
     pub fn announce_once(&self, topic: u128, audience: &[WorldRank], payload: Vec<u8>) {
         self.submit(Command::AnnounceOnce { topic, audience: audience.to_vec(), payload });
     }

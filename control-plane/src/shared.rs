@@ -67,7 +67,6 @@ pub enum Command {
     Propose(Offer, Proposal, Ticket),
     Waiting(Vec<WorldRank>),
     Decline(GroupCall, Ticket),
-    Announce(Vec<u8>),
     Survey { ranks: Vec<WorldRank>, question: Vec<u8>, wait: Duration, result: Arc<Slot<Survey>> },
     AnnounceOnce { topic: u128, audience: Vec<WorldRank>, payload: Vec<u8> },
     Elect { topic: u128, among: Vec<WorldRank>, term: Duration, result: Arc<Slot<bool>> },

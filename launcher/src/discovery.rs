@@ -53,6 +53,11 @@ impl Env {
         items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
     }
 
+    /// Whether this host has TPUs that torch-tpu can use.
+    pub fn has_tpus(&self) -> bool {
+        !find_chips(&self.sysroot()).0.is_empty()
+    }
+
     /// The folder that holds `sys`, `dev` and `proc`.
     pub fn sysroot(&self) -> PathBuf {
         self.get("TPU_DIST_SYSROOT").unwrap_or("/").into()

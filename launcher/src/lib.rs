@@ -54,5 +54,4 @@ mod text;
 #[cfg(feature = "agent")]
 pub use command::tpurun;
 #[cfg(feature = "agent")]
-#[doc(hidden)]
 pub use plan::{Core, has_tpus, install_command, slice_of_this_host};

@@ -15,7 +15,6 @@
 
 mod buffer;
 mod client;
-#[doc(hidden)]
 pub mod cross_host;
 mod options;
 mod plugin;

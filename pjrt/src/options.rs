@@ -110,7 +110,6 @@ impl CompileOptions {
     }
 
     /// Options that XLA's CPU compiler refuses before its first pass: two partitions, and no partitioner.
-    #[doc(hidden)]
     pub fn without_passes(mut self) -> Self {
         self.outer.clear(&[PORTABLE]);
         self.build

@@ -2,7 +2,7 @@ use crate::Generation;
 
 /// A chip's bandwidth. `docs/mesh.md` gives the source of each figure, and marks those that are assumed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Bandwidth {
+pub(crate) struct Bandwidth {
     /// Gigabytes per second over all ICI links, both directions added up.
     pub ici_gigabytes: u32,
     /// The ICI links that share it.
@@ -25,7 +25,7 @@ impl Bandwidth {
 
 impl Generation {
     /// The bandwidth of one chip.
-    pub fn bandwidth(self) -> Bandwidth {
+    pub(crate) fn bandwidth(self) -> Bandwidth {
         let (ici_gigabytes, ici_links, dcn_gigabits) = match self {
             Self::V4 => (540, 6, 50),
             Self::V5e => (400, 4, 25),

@@ -2,7 +2,6 @@ use crate::Generation;
 
 /// Why a name or a shape describes no TPU topology, or no mesh on it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The text is not a slice name.
     #[error(

@@ -51,7 +51,7 @@ impl Generation {
     }
 
     /// The chips in a whole pod, which no slice exceeds.
-    pub fn max_chips(self) -> u32 {
+    pub(crate) fn max_chips(self) -> u32 {
         match self {
             Self::V4 => 4096,
             Self::V5e | Self::V6e => 256,

@@ -32,7 +32,6 @@ mod request;
 mod slice;
 mod topology;
 
-pub use bandwidth::Bandwidth;
 pub use cost::AxisCost;
 pub use error::Error;
 pub use generation::Generation;

@@ -97,7 +97,7 @@ impl Slice {
     }
 
     /// Chips on each host.
-    pub fn chips_per_host(&self) -> u32 {
+    pub(crate) fn chips_per_host(&self) -> u32 {
         self.host_dims().iter().product()
     }
 

@@ -9,7 +9,6 @@ use super::ranges::Ranges;
 
 /// What the ranks want to learn of each other's numbers. All ask for the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Gather {
     /// Each rank's.
     All,

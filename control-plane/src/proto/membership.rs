@@ -22,7 +22,6 @@ pub struct Exit {
 
 /// Ranks that were lost together.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Loss {
     /// One rank, or all of its host that fell silent with it.
     pub ranks: Vec<WorldRank>,

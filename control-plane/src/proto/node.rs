@@ -141,7 +141,7 @@ impl Node {
     }
 
     /// The first launch that cannot happen because a rank is gone, and the failure for posting it.
-    pub fn limit(&self) -> Option<(u64, Failure)> {
+    pub(crate) fn limit(&self) -> Option<(u64, Failure)> {
         self.own.end.map(|end| (end.limit, end.failure(end.limit)))
     }
 
@@ -156,7 +156,7 @@ impl Node {
     }
 
     /// Whether leaving now would keep ranks below this one from having this rank's launches confirmed.
-    pub fn is_needed(&self) -> bool {
+    pub(crate) fn is_needed(&self) -> bool {
         self.own.confirmed < self.own.launches
             && self.own.failure.is_none()
             && self.own.cut.is_none()
@@ -244,7 +244,7 @@ impl Node {
     }
 
     /// The link to a neighbour has ended. It is lost unless it said goodbye, before or in `last_words`.
-    pub fn handle_unlinked(&mut self, neighbour: WorldRank, mut last_words: &[u8], now: Instant) {
+    pub(crate) fn handle_unlinked(&mut self, neighbour: WorldRank, mut last_words: &[u8], now: Instant) {
         self.partial.remove(&neighbour);
         if !self.listens_to(neighbour) {
             return;

@@ -18,44 +18,31 @@ const MAX_REPLAYED: usize = 32;
 /// first failures, and nobody of every group that fails after them.
 const BYSTANDERS: (u32, Duration) = (16, Duration::from_secs(60));
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Topic {
-    /// A rank and its own count.
-    Own(WorldRank, u64),
-    Shared(u128),
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Notice {
     pub from: WorldRank,
-    pub topic: Topic,
+    pub topic: u128,
     pub audience: Ranges,
     pub payload: Vec<u8>,
 }
 
 #[derive(Default)]
 pub struct Notices {
-    announced: u64,
-    seen: BTreeSet<Topic>,
-    seen_in_order: VecDeque<Topic>,
+    seen: BTreeSet<u128>,
+    seen_in_order: VecDeque<u128>,
     recent: VecDeque<Notice>,
     /// Since when announcements have gone beyond their audience, and how many.
     overheard: Option<(Instant, u32)>,
 }
 
 impl Notices {
-    pub fn new_topic(&mut self, rank: WorldRank) -> Topic {
-        self.announced += 1;
-        Topic::Own(rank, self.announced)
-    }
-
-    /// Sends `notice` on, away from `via`, and says whether it is news. Without `now`, only its audience hears it.
+    /// Sends `notice` on, away from `via`, and says whether it is news.
     pub fn pass_on(
         &mut self,
         notice: &Notice,
         via: Option<WorldRank>,
         links: &mut Links,
-        now: Option<Instant>,
+        now: Instant,
     ) -> bool {
         if !self.seen.insert(notice.topic) {
             return false;
@@ -70,7 +57,7 @@ impl Notices {
             self.recent.pop_front();
         }
         self.recent.push_back(notice.clone());
-        let to_all = now.is_some_and(|now| self.may_be_overheard(now));
+        let to_all = self.may_be_overheard(now);
         links.spread(&Message::Notice(notice.clone()), |link| {
             Some(link.rank) != via && (to_all || link.reach.overlaps(&notice.audience))
         });

@@ -263,7 +263,6 @@ impl<'a> Driver<'a> {
                     self.node.handle_decline(self.callers.token(Caller::Ticket(ticket)), &group_call, now);
                 }
                 Command::Waiting(ranks) => self.node.handle_waiting(&ranks, now),
-                Command::Announce(payload) => self.node.handle_announce(payload),
                 Command::AnnounceOnce { topic, audience, payload } => {
                     self.node.handle_announce_once(topic, &audience, payload, now);
                 }

@@ -36,7 +36,6 @@ pub struct Request {
 
 /// What [`inspect`] has found. Each rank is in one of the survey's lists, or has gone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Inspection {
     /// The answers. Equal ones may be listed more than once.
     pub survey: Survey,

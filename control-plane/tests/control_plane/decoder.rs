@@ -21,7 +21,7 @@ static TRAFFIC: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
         sim.run(SOON);
     }
     sim.on(3, |node, now| node.handle_survey(0, &ranks(0..4), vec![1], SOON, now));
-    sim.on(3, |node, _| node.handle_announce(vec![1]));
+    sim.on(3, |node, now| node.handle_announce_once(0, &ranks(0..4), vec![1], now));
     sim.on(3, |node, now| node.handle_elect(0, 1, &ranks(0..4), SOON, now));
     (0..4).for_each(|rank| sim.on(rank, |node, _| node.handle_gather(0, (rank % 3).into(), Gather::All)));
     for process in [Process::Stopped, Process::Left] {

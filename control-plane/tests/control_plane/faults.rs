@@ -155,8 +155,8 @@ fn a_survey_merges_answers_and_blames_the_right_rank() {
 #[test]
 fn an_announcement_reaches_every_other_rank_once_unless_it_is_oversized() {
     let mut sim = Sim::new(&HOSTS, 0);
-    sim.on(3, |node, _| node.handle_announce(vec![0; MAX_PAYLOAD_BYTES + 1]));
-    sim.on(3, |node, _| node.handle_announce(vec![5]));
+    sim.on(3, |node, now| node.handle_announce_once(0, &ranks(0..4), vec![0; MAX_PAYLOAD_BYTES + 1], now));
+    sim.on(3, |node, now| node.handle_announce_once(1, &ranks(0..4), vec![5], now));
     sim.run(SOON);
     let notice = [Event::Notice { from: WorldRank(3), payload: vec![5] }];
     assert!(sim.ranks[..3].iter().all(|rank| rank.events == notice));

@@ -95,7 +95,7 @@ fn a_mismatch_reaches_every_rank_once_and_sticks() {
 fn surveys_and_announcements_cross_the_tree() {
     let log = Arc::new(Log::default());
     let job = start(&HOSTS, log.clone());
-    job[3].announce(b"stop".to_vec());
+    job[3].announce_once(0, &ranks(0..4), b"stop".to_vec());
     let survey = job[3].survey(&ranks(0..4), b"where".to_vec(), Duration::MAX);
     assert_eq!(survey.answers, [(ranks(0..4), b"WHERE".to_vec())]);
     assert_eq!(*log.lines.lock(), ["3 says stop"; 3]);

@@ -24,7 +24,8 @@ fn running(sim: &Sim) -> Vec<u32> {
 fn assert_is_one_tree(sim: &mut Sim, left: &[u32]) {
     sim.ranks.iter_mut().for_each(|rank| rank.events.clear());
     let (&last, rest) = left.split_last().unwrap();
-    sim.on(last, |node, _| node.handle_announce(vec![5]));
+    let all = ranks(0..sim.tree.world());
+    sim.on(last, |node, now| node.handle_announce_once(u128::MAX, &all, vec![5], now));
     let among = ranks(left.iter().copied());
     left.iter().for_each(|&rank| sim.on(rank, |node, now| node.handle_elect(3, 9, &among, SECOND, now)));
     sim.run(SOON);

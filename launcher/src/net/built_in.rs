@@ -12,7 +12,7 @@ pub async fn connect(
     endpoint: &Endpoint,
     is_host: Option<bool>,
 ) -> Result<Connection, Obstacle> {
-    if site.leader.is_some() {
+    if site.coordinator.is_some() {
         return Err(Obstacle::Fatal("this host's coordinator has ended".to_owned()));
     }
     let addrs = site.promptly(endpoint.resolve()).await;
@@ -37,7 +37,7 @@ pub async fn connect(
                     })?;
                 contact.addr = only.unwrap_or(contact.addr);
                 let serving = site.become_coordinator(None, None)?;
-                site.leader = Some(tokio::spawn(serving));
+                site.coordinator = Some(tokio::spawn(serving));
                 return site.join_own(contact).await;
             }
             // Another tpurun on this machine was first.

@@ -113,7 +113,7 @@ pub async fn connect(site: &mut Site, access: &EtcdAccess) -> Result<Connection,
     let serving = site.become_coordinator(inherited, Some(Lease { until, save, saved }))?;
     let session =
         Session { access: access.clone(), client: Some(client), turn: site.tries, lease: lease.id() };
-    site.leader = Some(tokio::spawn(async move {
+    site.coordinator = Some(tokio::spawn(async move {
         let (mut renewing, mut writing) = (session.clone(), session);
         let work = async {
             tokio::join!(serving, writing.keep_ledger(&keys, to_save, confirm, &prolong));

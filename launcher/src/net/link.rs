@@ -57,7 +57,7 @@ pub struct Site {
     /// Tries so far, by which etcd's endpoints take turns.
     pub tries: usize,
     /// The coordinator that runs here, and its upkeep.
-    pub leader: Option<JoinHandle<()>>,
+    pub coordinator: Option<JoinHandle<()>>,
 }
 
 impl Site {
@@ -90,7 +90,7 @@ impl Site {
         Ok(Contact { addr, store_port, via })
     }
 
-    /// Makes this host the coordinator. The caller runs the future, as `leader`.
+    /// Makes this host the coordinator. The caller runs the future, as `coordinator`.
     pub fn become_coordinator(
         &mut self,
         inherited: Option<Ledger>,
@@ -194,7 +194,7 @@ impl Network {
             port: None,
             has_met: false,
             tries: 0,
-            leader: None,
+            coordinator: None,
         };
         Self { site: Arc::new(Mutex::new(site)), store }
     }
@@ -222,9 +222,9 @@ impl Network {
             drop((reports, events));
             let _ = task.await;
         }
-        let leader = self.site.lock().await.leader.take();
-        if let Some(leader) = leader {
-            let _ = leader.await;
+        let coordinator = self.site.lock().await.coordinator.take();
+        if let Some(coordinator) = coordinator {
+            let _ = coordinator.await;
         }
     }
 }

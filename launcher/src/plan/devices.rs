@@ -46,7 +46,7 @@ impl Devices {
             visible: Vec::new(),
             chips: Vec::new(),
             holders: Vec::new(),
-            shuns_tpus: flags.no_tpu && !find_chips(&env.sysroot()).0.is_empty(),
+            shuns_tpus: flags.no_tpu && env.has_tpus(),
         };
         if let Some(name) = &flags.virtual_slice {
             ensure!(!flags.no_tpu, "--virtual and --no-tpu cannot be used together");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::VirtualSlice;
-use crate::discovery::{Env, find_chips};
+use crate::discovery::Env;
 use crate::process::helper;
 
 const FOR_TPUS: &str = r#"pip install "tpu-dist[tpu]""#;
@@ -28,7 +28,7 @@ const FIND_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether this host has TPUs that torch-tpu can use.
 pub fn has_tpus() -> bool {
-    !find_chips(&Env::of_process().sysroot()).0.is_empty()
+    Env::of_process().has_tpus()
 }
 
 /// The command that installs what `tpu` tensors need on this host.

@@ -42,7 +42,7 @@ impl Node {
     }
 
     /// What to attach to the closing of a link to `rank`, which may be there still and not know that it is given up.
-    pub fn last_words_for(&self, rank: WorldRank) -> Bytes {
+    pub(crate) fn last_words_for(&self, rank: WorldRank) -> Bytes {
         self.membership
             .exit_of(rank)
             .map(|exit| Message::Departed(vec![exit.clone()]).encode())

@@ -7,14 +7,13 @@ use tpu_dist_collectives::WorldRank;
 use super::{Event, Node};
 use crate::proto::election::{Candidacy, Candidate};
 use crate::proto::gather::{Gather, Tally};
-use crate::proto::notices::{Notice, Topic};
+use crate::proto::notices::Notice;
 use crate::proto::ranges::Ranges;
 use crate::proto::survey::Query;
 use crate::proto::wire::{MAX_PAYLOAD_BYTES, Message};
 
 /// The end of an election or a gather, with the token that came with the request.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Completion {
     /// Whether this rank has won.
     Elected(u64, bool),
@@ -28,12 +27,6 @@ impl Node {
         self.completions.pop_front()
     }
 
-    /// Sends `payload` to every other rank, unless it exceeds [`MAX_PAYLOAD_BYTES`].
-    pub fn handle_announce(&mut self, payload: Vec<u8>) {
-        let topic = self.notices.new_topic(self.rank);
-        self.announce(topic, Ranges::below(self.tree.world()), payload, None);
-    }
-
     /// As [`ControlPlane::announce_once`](crate::ControlPlane::announce_once).
     pub fn handle_announce_once(
         &mut self,
@@ -42,7 +35,11 @@ impl Node {
         payload: Vec<u8>,
         now: Instant,
     ) {
-        self.announce(Topic::Shared(topic), self.ranges(audience), payload, Some(now));
+        if payload.len() > MAX_PAYLOAD_BYTES {
+            return tracing::error!(bytes = payload.len(), "dropped an announcement over the size limit");
+        }
+        let notice = Notice { from: self.rank, topic, audience: self.ranges(audience), payload };
+        self.notices.pass_on(&notice, None, &mut self.links, now);
     }
 
     /// Starts a survey, answered by an [`Event::Surveyed`]. Ranks outside the world are left out.
@@ -85,20 +82,7 @@ impl Node {
         ranks.iter().map(|rank| rank.0).filter(|&rank| rank < self.tree.world()).collect()
     }
 
-    fn announce(&mut self, topic: Topic, audience: Ranges, payload: Vec<u8>, now: Option<Instant>) {
-        if payload.len() > MAX_PAYLOAD_BYTES {
-            return tracing::error!(bytes = payload.len(), "dropped an announcement over the size limit");
-        }
-        self.notices.pass_on(
-            &Notice { from: self.rank, topic, audience, payload },
-            None,
-            &mut self.links,
-            now,
-        );
-    }
-
     pub(super) fn note_notice(&mut self, via: WorldRank, notice: Notice, now: Instant) {
-        let now = matches!(notice.topic, Topic::Shared(_)).then_some(now);
         if self.notices.pass_on(&notice, Some(via), &mut self.links, now) {
             self.own.events.push_back(Event::Notice { from: notice.from, payload: notice.payload });
         }
