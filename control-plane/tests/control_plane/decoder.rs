@@ -16,7 +16,7 @@ use crate::sim::{Process, Sim};
 /// The messages of a job in which most things happen.
 static TRAFFIC: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let mut sim = Sim::new(&HOSTS, 0);
-    for (proposal, differ) in [(VOTE, 1), (Proposal::Graph, 1), (VOTE, 0), (Proposal::Firm, 1)] {
+    for (proposal, differ) in [(VOTE, 1), (Proposal::Graph, 1), (VOTE, 0), (VOTE, 0), (Proposal::Firm, 1)] {
         (0..4).for_each(|rank| sim.propose(rank, offer(differ * rank as u8, [row(rank, 0)]), proposal));
         sim.run(SOON);
     }
