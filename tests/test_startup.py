@@ -40,7 +40,9 @@ dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 print(dist.get_backend_config(), sorted(name for name in sys.modules if name.startswith("tpu_dist")))
 """
     done = run(sys.executable, "-c", program, GLOO_SOCKET_IFNAME="lo")
-    assert done.stdout == "cpu:gloo ['tpu_dist', 'tpu_dist._autoload']\n", done.stderr
+    assert done.stdout == "cpu:gloo ['tpu_dist', 'tpu_dist._autoload', 'tpu_dist._environment']\n", (
+        done.stderr
+    )
 
 
 def test_too_little_shared_memory_says_what_to_do():

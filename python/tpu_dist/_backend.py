@@ -1,7 +1,6 @@
 """The c10d backend. It only unpacks torch's arguments; the extension checks them and decides the rest."""
 
 import hashlib
-import sys
 from datetime import timedelta
 from threading import get_ident
 from typing import Any, TypeVar
@@ -11,10 +10,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as C10dBackend
 from torch.autograd import profiler
 
-from tpu_dist import _autoload, _backlog, _compat, _native, _patches, _threads, _world
+from tpu_dist import _backlog, _compat, _environment, _native, _patches, _threads, _world
 from tpu_dist._compat import NAME
 from tpu_dist._errors import ArgumentError, CollectiveTimeoutError, DistBackendError
-from tpu_dist._operands import Side, Sides, each
+from tpu_dist._operands import Operands, Side, Sides, each
 from tpu_dist._profiling import Span
 from tpu_dist._regions import state
 from tpu_dist._work import Work, seconds
@@ -30,6 +29,11 @@ def _only(tensors: list[Any]) -> list[Any]:
     if len(tensors) != 1:
         raise ArgumentError(f"a rank has one device, so a call takes one tensor or list, not {len(tensors)}")
     return tensors
+
+
+def _is_even(sides: Sides) -> bool:
+    lists = (side for side in sides[0] + sides[1] if isinstance(side, list))
+    return all(part.shape == parts[0].shape for parts in lists for part in parts)
 
 
 @_compat.untraced
@@ -60,7 +64,7 @@ class Backend(C10dBackend):
         self.name_in_torch, self._rank = name, rank
         self._options = C10dBackend.Options(NAME, timeout)
         self._coalesced: list[Work] | None = None
-        _live[self] = None
+        _live[self] = world.finishers[self.finish] = None
         _unlabelled.append(self)
         if world.spans_job:
             _by_name[name] = self
@@ -127,11 +131,39 @@ class Backend(C10dBackend):
         factor = _compat.premul_factor(op) if op is not None and op_name == "premul_sum" else 1.0
         request = (name, op_name, factor, root, seconds(opts.timeout), splits)
         if (state.depth or state.tracing is not None) and self.world.spans_job:
-            from tpu_dist._core import fusing
-
-            return self._noted(fusing.call(self, request, (inputs, outputs), not opts.asyncOp))
+            return self._noted(self._fuse(request, (inputs, outputs), not opts.asyncOp))
         work = self.run(request, (inputs, outputs), not opts.asyncOp)
         return work if self._coalesced is None else self._noted(work)
+
+    def _trace(self, request: Request, sides: Sides, replica_groups: list[list[int]]) -> Work:
+        operands, executor = Operands(*sides), self.world.executor
+        assert executor is not None
+        slots, module = _native.Device.lower_fused(self.native, request, sides, replica_groups)
+        if module is not None:
+            operands.unpack(executor.fuse(executor.compile(*module), operands.pack(slots)))
+        return Work([], list(each(sides[1])))
+
+    def _fuse(self, request: Request, sides: Sides, wait: bool) -> Work | None:
+        """Makes a collective of a graph that is being traced, or of an eager region."""
+        from tpu_dist._core import regions
+
+        name = request[0]
+        state.refuse_probe(name)
+        if any(tensor.is_cpu for tensor in each(sides[0] + sides[1])):
+            return self.run(request, sides, wait)
+        if state.tracing is not None and self in state.tracing:
+            return self._trace(request, sides, state.tracing[self])
+        # Every rank must lay its tensors out alike. Of an all-to-all, a rank knows only its own parts.
+        if not state.depth or (name in ("all_reduce", "all_gather", "reduce_scatter") and _is_even(sides)):
+            return self.run(request, sides, wait)
+        # What one rank alone does to its tensors must not be fused with what all ranks do.
+        with regions.suspended():
+            work = self.run(request, sides, wait)
+            if work is not None and sides[0]:
+                work.wait()
+            if name == "reduce" and not any(True for _ in each(sides[1])):
+                Operands(*sides).rewrite_inputs()
+        return work
 
     def run(self, request: Request, sides: Sides, wait: bool) -> Work | None:
         """Makes a collective of its own, that no graph is being traced for."""
@@ -141,7 +173,7 @@ class Backend(C10dBackend):
             self.backlog.make_way(name, inputs, outputs, in_batch=False)
             earlier = None if any(tensor.is_cpu for tensor in inputs + outputs) else self.backlog.last_on_tpu
         if profiler._is_profiler_enabled:
-            with Span(self, name, *sides) as span:
+            with Span(self.label, len(self.members), name, *sides) as span:
                 started = self.native.call(request, sides, wait, self, span)
         else:
             started = self.native.call(request, sides, wait, self, None)
@@ -176,7 +208,7 @@ class Backend(C10dBackend):
         if _backlog.pending:
             self.backlog.make_way(name, inputs, outputs, in_batch=self._coalesced is not None)
         device = self.world.device if self.world.is_started and not tensor.is_cpu else None
-        with Span(self, name, inputs or [[]], outputs or [[]]) as span:
+        with Span(self.label, len(self.members), name, inputs or [[]], outputs or [[]]) as span:
             started = self.native.message(sending, tensor, peer, tag, span, device)
         return self._noted(
             Work([started], tensors, self.backlog.add(name, started, inputs, outputs), is_message=True)
@@ -312,7 +344,9 @@ class Backend(C10dBackend):
     def finish(self) -> None:
         """Waits for the calls that are under way."""
         self.native.finish()
-        if (capacity := sys.modules.get("tpu_dist._core.capacity")) and not self.native.is_broken():
+        if self.world.executor is not None and not self.native.is_broken():
+            from tpu_dist._core import capacity
+
             capacity.finish()
         self.backlog.land_all()
 
@@ -322,12 +356,13 @@ class Backend(C10dBackend):
 
     def _retire(self) -> None:
         _live.pop(self, None)
+        self.world.finishers.pop(self.finish, None)
         if _by_name.get(self.name_in_torch) is self:
             del _by_name[self.name_in_torch]
         if self in _unlabelled:
             _unlabelled.remove(self)
         # torch shuts groups down in the order of their names, so the default one need not be the last.
-        if not any(other.world is self.world for other in _live):
+        if not self.world.finishers:
             self.world.close()
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -392,12 +427,12 @@ def default() -> Backend | None:
 
 
 def _create(given: Any, _options: Any) -> Backend:
-    if _autoload.is_virtual() and not _autoload.has_device():
+    if _environment.is_virtual() and not _environment.has_device():
         raise DistBackendError(
             "there is no tpu device: TPU_DIST_VIRTUAL must be set before torch is imported"
         )
     _patches.apply(_patches.FIRST_GROUP)
-    if _autoload.has_device():
+    if _environment.has_device():
         _patches.apply(_patches.FIRST_TPU_GROUP)
     members, rank, size = list(given.global_ranks_in_group), given.group_rank, given.group_size
     # A group with a store and ranks of its own lists no members either.
@@ -436,5 +471,5 @@ def _create(given: Any, _options: Any) -> Backend:
 
 
 def register() -> None:
-    devices = ["cpu", "tpu"] if _autoload.has_device() else ["cpu"]
+    devices = ["cpu", "tpu"] if _environment.has_device() else ["cpu"]
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)

@@ -6,15 +6,14 @@ message runs beside the group's queue. So a call waits here for the earlier ones
 
 import contextlib
 import itertools
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from tpu_dist import _native, _threads
-from tpu_dist._operands import Operands, span_of, storage_id
-from tpu_dist._regions import state
+from tpu_dist._regions import guard, open_in, state
+from tpu_dist._tensors import span_of, storage_id
 
 pending: dict[int, "Call"] = {}
 """Every group's, by token."""
@@ -51,7 +50,7 @@ def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 class Call:
     def __init__(self, work: _native.Work, uses: _Uses, tensors: Iterable[tuple[torch.Tensor, bool]]) -> None:
         self.token, self._work, self._uses = next(_tokens), work, uses
-        self._staged: Operands | None = work.staged if work.staged and work.staged.targets else None
+        self._staged = work.staged if work.staged and work.staged.targets else None
         self._thread, self._storages = _threads.acting(), set[int]()
         self._error: Exception | None = None
         with _lock:
@@ -82,8 +81,7 @@ class Call:
         targets = [tensor for tensor, _ in self._staged.targets] if self._staged else []
         if not targets or targets[0].is_cpu:
             return True
-        regions = sys.modules.get("tpu_dist._core.regions")
-        if state.depth or (regions and regions.open_in - {threading.get_ident()}):
+        if state.depth or open_in - {threading.get_ident()}:
             return False
         is_own = self._thread is _threads.acting() or (
             not self._thread.is_alive() and _threads.acting() is threading.main_thread()
@@ -108,9 +106,8 @@ class Call:
 
 def land(wanted: Call | None = None) -> None:
     """Writes the results of the calls that have ended, where that is safe, and always those of `wanted`."""
-    regions = sys.modules.get("tpu_dist._core.regions")
     # No region may open meanwhile: a write that only this rank makes there would change its module.
-    with _lock, regions.guard if regions else contextlib.nullcontext():
+    with _lock, guard:
         _ready.update((token, pending[token]) for token in _ended.take())
         needed = wanted._storages if wanted is not None and wanted.token in _ready else set()
         held: set[int] = set()

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tpu_dist import _native
-from tpu_dist.cli.bench import COALESCED
+from tpu_dist.cli._operations import COALESCED
 
 BATCHES = 11
 Step = Callable[[], Any]

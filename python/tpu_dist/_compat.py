@@ -158,6 +158,16 @@ def description_of(group_name: str) -> str:
     return group_name if description in ("", "undefined") else description
 
 
+def name_and_size(group: Any, tag: str = "") -> tuple[str, int]:
+    """Of a group in any form that a functional collective takes."""
+    # This module is imported while torch itself is.
+    import torch.distributed._functional_collectives as funcol
+
+    resolved: Any = funcol._resolve_group(group, tag)
+    name = resolved if isinstance(resolved, str) else resolved.group_name
+    return name, c10d._get_group_size_by_name(resolved)
+
+
 def premul_factor(op: dist.ReduceOp) -> float:
     """The only way to read it from Python is the op's pickled state."""
     factor: Any = op.__getstate__()[1]  # type: ignore[index]

@@ -1,15 +1,23 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from tpu_dist._backend import Backend, Request
-from tpu_dist._operands import Operands, Sides, Slot
-
 _T = TypeVar("_T")
 _Module = tuple[str, list[tuple[str, list[int]]]]
+_Request = tuple[str, str | None, float, int, float | None, tuple[list[int], list[int]] | None]
+_Side = torch.Tensor | list[torch.Tensor]
+_Sides = tuple[list[_Side], list[_Side]]
+_Slot = tuple[int, list[int], int | None, list[int], list[int]]
+
+class _Backend(Protocol):
+    def device_route(self, name: str, inputs: list[_Side]) -> tuple[Device, str] | None: ...
+
+class _Operands(Protocol):
+    targets: list[tuple[torch.Tensor, torch.Tensor | None]]
+    def unstage(self) -> None: ...
 
 VERSION: str
 IS_DEMO_BUILD: bool
@@ -29,7 +37,7 @@ def call_site() -> None: ...
 def skip_frames_under(folders: list[str]) -> None: ...
 
 class Work:
-    staged: Operands | None
+    staged: _Operands | None
     on_device: bool
     def wait(self, timeout: float | None) -> None: ...
     def is_done(self) -> bool: ...
@@ -42,7 +50,12 @@ class Ended:
 
 class Group:
     def call(
-        self, request: Request, sides: Sides, wait: bool, backend: Backend | None, operands: Operands | None
+        self,
+        request: _Request,
+        sides: _Sides,
+        wait: bool,
+        backend: _Backend | None,
+        operands: _Operands | None,
     ) -> Work | None: ...
     def message(
         self,
@@ -50,7 +63,7 @@ class Group:
         tensor: torch.Tensor,
         peer: int | None,
         tag: int,
-        operands: Operands,
+        operands: _Operands,
         device: Device | None,
     ) -> Work: ...
     def promise_lockstep(self) -> None: ...
@@ -124,8 +137,8 @@ class Device:
     ) -> _T: ...
     @staticmethod
     def lower_fused(
-        group: Group, request: Request, sides: Sides, replica_groups: list[list[int]]
-    ) -> tuple[list[Slot], _Module | None]: ...
+        group: Group, request: _Request, sides: _Sides, replica_groups: list[list[int]]
+    ) -> tuple[list[_Slot], _Module | None]: ...
 
 class MeshPlan:
     slice: str

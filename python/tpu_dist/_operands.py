@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tpu_dist import _autoload
+from tpu_dist import _environment
 from tpu_dist._native import count_staged, is_whole, needs_staging
+from tpu_dist._tensors import SAME_BITS, _bits, dense, fresh_copy
 
 Side = torch.Tensor | list[torch.Tensor]
 Sides = tuple[list[Side], list[Side]]
 """For each item of a call, its input; and then its output."""
 Slot = tuple[int, list[int], int | None, list[int], list[int]]
 """The item, the parameter's shape, a part's padded width, and the sizes of the parts given and taken."""
-
-_SAME_BITS = {1: torch.uint8, 2: torch.int16}
 
 
 def each(sides: Sequence[Side]) -> Iterator[torch.Tensor]:
@@ -25,39 +24,10 @@ def each(sides: Sequence[Side]) -> Iterator[torch.Tensor]:
             yield side
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a view's first to its last, if it has any."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     """The values with no autograd history, a complex number as two."""
     tensor = tensor.data
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Small floats as integers, since a compiler may widen a float to move it, and so change a NaN."""
-    small = tensor.is_floating_point() and tensor.element_size() in _SAME_BITS
-    return tensor.view(_SAME_BITS[tensor.element_size()]) if small else tensor
-
-
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """As a module's parameter. The core hands a module the whole span of a view, not its elements."""
-    tensor = tensor.data
-    if is_whole(tensor):
-        return tensor
-    return torch.cat([_bits(tensor).reshape(-1)]).view(tensor.shape).view(tensor.dtype)
-
-
-def fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bits in a new buffer on the device, in the default layout. `clone` would share the buffer."""
-    copy: torch.Tensor = torch.ops.tpu._optimization_barrier([_bits(tensor.data)])[0]
-    return copy.view(tensor.dtype)
 
 
 def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -68,8 +38,8 @@ def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     target, dtype, shape = tensor.data, tensor.dtype, tensor.shape
     if dtype.is_complex and not values.is_complex():
         values = torch.view_as_complex(values.reshape(*shape, 2).contiguous())
-    elif dtype.is_floating_point and dtype.itemsize in _SAME_BITS:
-        if not (target.is_cpu or is_whole(target)) and _autoload.is_virtual():
+    elif dtype.is_floating_point and dtype.itemsize in SAME_BITS:
+        if not (target.is_cpu or is_whole(target)) and _environment.is_virtual():
             return _write_into_view(target, _bits(values).reshape(shape))
         if values.dtype != dtype or not is_whole(target):
             target, values = _bits(target), _bits(values)

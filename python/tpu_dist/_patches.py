@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 
-from tpu_dist import _autoload
+from tpu_dist import _environment
 
 AT_IMPORT = "import torch, with a TPU or a virtual slice"
 VIRTUAL = "import torch, on a virtual slice"
@@ -494,7 +494,7 @@ def apply(when: str, around: Callable[[], AbstractContextManager[None]] = nullco
                 step_aside(patch.target, error)
 
 
-def _load_then_apply(when: str, load: _autoload.Load, module: ModuleType) -> None:
+def _load_then_apply(when: str, load: _environment.Load, module: ModuleType) -> None:
     load(module)
     apply(when)
 
@@ -506,7 +506,7 @@ def watch_imports() -> None:
             apply(patch.when)
         elif patch.module is not None:
             around = functools.partial(_load_then_apply, patch.when)
-            sys.meta_path.insert(0, _autoload.Watcher(patch.module, around))
+            sys.meta_path.insert(0, _environment.Watcher(patch.module, around))
 
 
 def status() -> dict[str, str]:

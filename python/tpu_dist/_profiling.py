@@ -3,28 +3,25 @@
 import contextlib
 from collections.abc import Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 import torch
 from torch.autograd import profiler
 
 from tpu_dist._operands import Operands, Side, Sides, Slot, each
 
-if TYPE_CHECKING:
-    from tpu_dist._backend import Backend
-
 
 class Span(Operands):
     """Operands that show their call from the moment that its route is known."""
 
-    def __init__(self, backend: "Backend", name: str, inputs: list[Side], outputs: list[Side]) -> None:
+    def __init__(self, label: str, size: int, name: str, inputs: list[Side], outputs: list[Side]) -> None:
+        """`label` and `size` are the group's."""
         super().__init__(inputs, outputs)
-        self._backend, self._name, self._spans = backend, name, contextlib.ExitStack()
+        self._group, self._name, self._spans = (label, size), name, contextlib.ExitStack()
 
     def _open(self, route: str) -> None:
         if profiler._is_profiler_enabled:
             size = max(sum(tensor.nbytes for tensor in each(side)) for side in (self.inputs, self.outputs))
-            group = f"group={self._backend.label} ranks={len(self._backend.members)}"
+            group = "group={} ranks={}".format(*self._group)
             self._spans.enter_context(
                 profiler.record_function(f"tpu_dist:{self._name} {group} bytes={size} route={route}")
             )

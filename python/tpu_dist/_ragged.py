@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 
+from tpu_dist import _compat
 from tpu_dist._errors import ArgumentError
 
 
@@ -41,10 +42,7 @@ def ragged_all_to_all(
     `slots` gives each arriving slice a place of so many rows, whose rest is zeros. So a call with the result,
     `len(tensor)` and `slots=counts` sends every row that was kept back to its place.
     """
-    group = dist.group.WORLD if group is None else group
-    resolved: Any = funcol._resolve_group(group)
-    name = resolved if isinstance(resolved, str) else resolved.group_name
-    size = dist.distributed_c10d._get_group_size_by_name(resolved)
+    name, size = _compat.name_and_size(dist.group.WORLD if group is None else group)
     if tensor.device.type != "tpu" or counts.device.type != "tpu":
         raise ArgumentError("ragged_all_to_all takes tpu tensors; on the CPU, use all_to_all_single")
     if counts.dim() != 1 or counts.is_floating_point() or not counts.numel() or counts.numel() % size:

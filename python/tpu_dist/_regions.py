@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 import torch.fx.traceback
 
-from tpu_dist import _autoload
+from tpu_dist import _environment
 
 ANNOTATION = "spmd_safe"
 """Marks the nodes of a compiled region. The core's own decorator uses the same key."""
@@ -36,6 +36,9 @@ class _State(threading.local):
 
 
 state = _State()
+open_in: set[int] = set()
+"""The threads that are in a region. They share the core's stream with the rest."""
+guard = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -52,7 +55,7 @@ class Region:
     """An eager region. Without a TPU there is nothing to fuse, and the same program must still run."""
 
     def __enter__(self) -> None:
-        self._seams = sys.modules.get("tpu_dist._core.seams") if _autoload.has_device() else None
+        self._seams = sys.modules.get("tpu_dist._core.seams") if _environment.has_device() else None
         if self._seams is not None:
             self._seams.distributed.enter_spmd_safe_region()
 

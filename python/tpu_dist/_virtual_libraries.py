@@ -4,7 +4,11 @@ import importlib.util
 import os
 from pathlib import Path
 
-from tpu_dist import _native
+from tpu_dist import _environment, _native
+
+
+def _missing(file: str) -> ModuleNotFoundError:
+    return ModuleNotFoundError(f"a virtual slice needs {file}: {_native.install_command()}")
 
 
 def _find(package: str, file: str) -> str:
@@ -12,16 +16,15 @@ def _find(package: str, file: str) -> str:
     for folder in (spec and spec.submodule_search_locations) or []:
         if Path(folder, file).exists():
             return str(Path(folder, file).absolute())
-    raise ModuleNotFoundError(f"a virtual slice needs {package}/{file}: {_native.install_command()}")
+    raise _missing(f"{package}/{file}")
 
 
 def paths() -> tuple[str, str]:
     """The plugin and its engine."""
     _find("torch_tpu", "__init__.py")
-    return (
-        _find("tpu_dist", "libtpu_dist_virtual_slice.so"),
-        _find("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so"),
-    )
+    if not os.path.exists(_environment.PLUGIN):
+        raise _missing(_environment.PLUGIN)
+    return _environment.PLUGIN, _find("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so")
 
 
 def variables() -> dict[str, str]:

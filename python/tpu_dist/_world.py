@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from tpu_dist import _autoload, _backlog, _native, _threads
+from tpu_dist import _backlog, _environment, _native, _threads
 from tpu_dist._errors import ArgumentError, DistBackendError
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class World:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, name: str | None) -> None:
         global current
-        if _native.IS_DEMO_BUILD and rank == 0 and not _autoload.is_virtual():
+        if _native.IS_DEMO_BUILD and rank == 0 and not _environment.is_virtual():
             _threads.warn("`make demo` built this without optimization, so it is slow: run `make setup`")
         folder = None if name is None else f"world-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:100]}"
         self.native = _native.World(store, store_host(store), rank, size, timeout, _threads, folder)
@@ -69,6 +69,8 @@ class World:
         self.threads_use_the_device = self.threads_call_the_world = False
         """A second thread has made a call on `tpu` tensors; and one on a group that spans the world. Only the
         second holds on every rank alike."""
+        self.finishers: dict[Callable[[], None], None] = {}
+        """For each of its groups, the wait for the calls that are under way."""
         self._pid = os.getpid()
         _open.append(self)
         leave_at_exit()
@@ -79,13 +81,13 @@ class World:
     def device(self) -> _native.Device:
         from tpu_dist._core.executor import Executor
 
-        self.executor = Executor(self)
+        self.executor = Executor(self.size, lambda: self.device_ids)
         return _native.Device(self.native, self.executor)
 
     def start_runtime(self, group: _native.Group, store: dist.Store, timeout: timedelta) -> None:
         """Starts the device if these ranks are a TPU job, as the core's own group does. Every rank is here,
         so none waits in the runtime for another, and `DeviceMesh` finds its device chosen."""
-        is_tpu_job = os.environ.get("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _autoload.has_device()
+        is_tpu_job = os.environ.get("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _environment.has_device()
         if self.spans_job and is_tpu_job and os.environ.get("WORLD_SIZE", "").strip() == str(self.size):
             from tpu_dist._core import seams, transfers
 
@@ -156,16 +158,14 @@ def leave_at_exit() -> None:
 
 def _leave() -> None:
     """Finishes what is pending and says goodbye, so that the other ranks can tell an exit from a crash."""
-    from tpu_dist import _backend
-
     error = getattr(sys, "last_value", None)
     for world in [world for world in _open if world._pid == os.getpid()]:
         if error is not None and world is current and "TPU_DIST_FLIGHT_DIR" in os.environ:
             # The user has an error to read already, and the full disk may be its cause.
             with contextlib.suppress(DistBackendError):
                 world.native.save_flight_record(None, f"{type(error).__name__}: {error}")
-        for backend in _backend.backends_of(world) if error is None else ():
-            backend.finish()
+        for finish in list(world.finishers) if error is None else ():
+            finish()
         # The deadlines still hold here, which they would not in the core's own shutdown.
         if world.executor is not None and error is None:
             world.executor.drain()
@@ -175,10 +175,11 @@ def _leave() -> None:
         world.close()
     _backlog.end()
     _native.end_transfers()
-    if "tpu_dist._core.capacity" in sys.modules:
-        sys.modules["tpu_dist._core.capacity"].finish()
-    if "tpu_dist._core.executor" in sys.modules:
-        sys.modules["tpu_dist._core.executor"].finish()
+    if _environment.has_device():
+        from tpu_dist._core import capacity, executor
+
+        capacity.finish()
+        executor.finish()
 
 
 def save_flight_record(folder: str | os.PathLike[str] | None = None) -> Path:

@@ -21,7 +21,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 from ray.util.tpu import slice_placement_group
-from tpu_dist._autoload import PLUGIN
+from tpu_dist._environment import PLUGIN
 from tpu_dist.ray import SliceGroup, join, virtual_runtime_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
-from tpu_dist._autoload import PLUGIN
+from tpu_dist._environment import PLUGIN
 
 TPURUN = os.path.abspath(os.environ.get("TPURUN") or Path(sys.executable).with_name("tpurun"))
 HERE = Path(__file__).parent

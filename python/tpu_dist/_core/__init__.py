@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tpu_dist import _autoload
+from tpu_dist import _environment
 
 
 def own_device() -> dict[str, Any]:
     """This rank's device: its `id`, `kind`, `coords`, `core` and `slice`."""
-    if not _autoload.has_device():
+    if not _environment.has_device():
         raise RuntimeError("there is no tpu device: run on a TPU, or under `tpurun --virtual SLICE`")
     from tpu_dist._core import seams
 

@@ -8,10 +8,10 @@ import threading
 
 import torch
 
-from tpu_dist import _backend
+from tpu_dist import _native
 from tpu_dist._core import seams
 
-_checks: queue.Queue[tuple[_backend.Backend, torch.Tensor, bool]] = queue.Queue(4096)
+_checks: queue.Queue[tuple[_native.Group, int, torch.Tensor, bool]] = queue.Queue(4096)
 _reader = threading.Lock()
 _pid = os.getpid()
 
@@ -32,25 +32,25 @@ def _fault(rank: int, totals: list[int], may_drop: bool) -> str | None:
 
 def _read() -> None:
     while True:
-        backend, totals, may_drop = _checks.get()
+        group, rank, totals, may_drop = _checks.get()
         try:
             # A launch that has failed is reported as such.
             with contextlib.suppress(RuntimeError):
-                if fault := _fault(backend.world.rank, totals.cpu().tolist(), may_drop):
+                if fault := _fault(rank, totals.cpu().tolist(), may_drop):
                     # The program may make no further call that could raise this.
                     print(f"tpu_dist: ragged_all_to_all: {fault}", file=sys.stderr, flush=True)
-                    backend.native.fail(f"ragged_all_to_all: {fault}")
+                    group.fail(f"ragged_all_to_all: {fault}")
         finally:
-            del backend, totals
+            del group, totals
             _checks.task_done()
 
 
-def check_later(backend: _backend.Backend, totals: torch.Tensor, may_drop: bool) -> None:
+def check_later(group: _native.Group, rank: int, totals: torch.Tensor, may_drop: bool) -> None:
     """`totals` are the rows arriving, kept and sent, the least count, and the rows of the tensor."""
     seams.sync.synchronize(totals, wait=False)
     if _reader.acquire(blocking=False):
         threading.Thread(target=_read, name="tpu-dist-capacity", daemon=True).start()
-    _checks.put((backend, totals, may_drop))
+    _checks.put((group, rank, totals, may_drop))
 
 
 def finish() -> None:

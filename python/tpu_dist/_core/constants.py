@@ -13,7 +13,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from tpu_dist._operands import storage_id
+from tpu_dist._tensors import storage_id
 
 _aten = torch.ops.aten
 _ARITHMETIC = {

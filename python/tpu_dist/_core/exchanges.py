@@ -4,14 +4,13 @@ import types
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 
-from tpu_dist import _backend, _native
+from tpu_dist import _backend, _compat, _native
 from tpu_dist._core import capacity, operators
 from tpu_dist._errors import ArgumentError
-from tpu_dist._operands import dense
 from tpu_dist._regions import state
+from tpu_dist._tensors import dense
 
 
 def _ours(name: str, group_name: str) -> _backend.Backend:
@@ -58,7 +57,8 @@ def check_counts(kept: torch.Tensor, totals: torch.Tensor, may_drop: bool, group
     state.refuse_probe("ragged_all_to_all")
     # A fused graph has them checked after its launch.
     if state.tracing is None:
-        capacity.check_later(_ours("ragged_all_to_all", group_name), totals.clone(), may_drop)
+        backend = _ours("ragged_all_to_all", group_name)
+        capacity.check_later(backend.native, backend.world.rank, totals.clone(), may_drop)
     return kept.clone()
 
 
@@ -74,9 +74,7 @@ def _is_ours(group_name: str) -> bool:
 
 def _permute_tensor(tensor: torch.Tensor, src_dst: list[int], group: Any, tag: str) -> Any:
     if tensor.device.type == "tpu":
-        resolved: Any = funcol._resolve_group(group, tag)
-        name = resolved if isinstance(resolved, str) else resolved.group_name
-        size = dist.distributed_c10d._get_group_size_by_name(resolved)
+        name, size = _compat.name_and_size(group, tag)
         if _is_ours(name) and sorted(src_dst) == list(range(size)):
             return permute(tensor, list(src_dst), name)
     return _torchs(tensor, src_dst, group, tag)

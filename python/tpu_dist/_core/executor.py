@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from tpu_dist import _world
-from tpu_dist._core import events, regions, seams, witnesses
+from tpu_dist._core import deferred, events, seams, witnesses
 from tpu_dist._errors import DistBackendError
-from tpu_dist._operands import fresh_copy
-from tpu_dist._regions import state
+from tpu_dist._regions import guard, open_in, state
+from tpu_dist._tensors import fresh_copy
 
 _KERNEL = "tpu_dist_collective"
 _finished = False
@@ -138,8 +137,9 @@ class Executor:
     is_bounded = staticmethod(is_bounded)
     drain = staticmethod(drain)
 
-    def __init__(self, world: _world.World) -> None:
-        self._world = world
+    def __init__(self, size: int, device_ids: Callable[[], list[int]]) -> None:
+        """`device_ids` gives each rank's, once the runtime has started."""
+        self._size, self._device_ids = size, device_ids
         self._latest = events.Event(None)
         self.witnesses = witnesses.Witnesses()
         self._get_mode, self._tracing_mode = (
@@ -148,7 +148,7 @@ class Executor:
         )
 
     def position(self) -> int:
-        ids, size = list(seams.distributed.all_global_device_ids()), self._world.size
+        ids, size = list(seams.distributed.all_global_device_ids()), self._size
         if len(ids) != size:
             raise DistBackendError(
                 f"the job has {size} ranks and {len(ids)} devices; run one rank per device"
@@ -160,13 +160,13 @@ class Executor:
 
     def fuse(self, program: Program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """A module has one device assignment. It is rank order for the core's collectives and for Pallas."""
-        return program.call(inputs, self._world.device_ids)
+        return program.call(inputs, self._device_ids())
 
     def run(self, program: Program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if state.depth:
             results = self.fuse(program, inputs)
             witness = results[0].view(-1)[:1].clone() if program.needs_witness else results[0]
-            regions.region.deferred.append((events.Event(witness), [*results, witness]))
+            deferred.region.launches.append((events.Event(witness), [*results, witness]))
             return results
         results = program.launch(inputs)
         _newest.witness = results.pop() if program.needs_witness else results[0]
@@ -177,12 +177,12 @@ class Executor:
         witness, _newest.witness = _newest.witness, None
         if witness is not None:
             return self.witnesses.add(witness)
-        if regions.region.deferred:
-            _newest.event = regions.region.deferred[-1][0]
+        if deferred.region.launches:
+            _newest.event = deferred.region.launches[-1][0]
             return _newest.event.query
-        with regions.guard:
+        with guard:
             # With no launch of its own, as for a barrier, this thread must not cut another's region.
-            if regions.open_in <= {threading.get_ident()}:
+            if open_in <= {threading.get_ident()}:
                 self._latest = events.Event(None)
                 events.record(self._latest)
             _newest.event = self._latest
@@ -193,7 +193,7 @@ class Executor:
         event = _newest.event
 
         def has_finished() -> bool:
-            regions.flush()
+            deferred.flush()
             return event.query()
 
         return has_finished

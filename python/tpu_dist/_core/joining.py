@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from tpu_dist import _autoload, _compat, _native, _world
+from tpu_dist import _compat, _environment, _native, _world
 from tpu_dist._core import seams, virtual
 from tpu_dist._errors import DistBackendError
 
@@ -35,13 +35,13 @@ def _is_placed() -> bool:
     """Whether a launcher has described the slice, or has decided that the job uses none."""
     if os.environ.get("TORCH_TPU_SLICEBUILDER_ADDRESSES"):
         return True
-    return not _autoload.is_virtual() and "TPU_DIST_JOB_SECRET" in os.environ
+    return not _environment.is_virtual() and "TPU_DIST_JOB_SECRET" in os.environ
 
 
 def _join(rank: int, size: int, is_on_loopback: bool) -> None:
     global _has_joined
     slices = _number("TPU_DIST_VIRTUAL_SLICES") or 1
-    on_virtual = (os.environ["TPU_DIST_VIRTUAL"], slices) if _autoload.is_virtual() else None
+    on_virtual = (os.environ["TPU_DIST_VIRTUAL"], slices) if _environment.is_virtual() else None
     is_on_one_host = is_on_loopback or _number("LOCAL_WORLD_SIZE") == size
     variables = _native.variables_without_tpurun(rank, size, is_on_one_host, on_virtual)
     if not variables or (seams.device_ops._is_initialized() and not on_virtual):
@@ -51,11 +51,7 @@ def _join(rank: int, size: int, is_on_loopback: bool) -> None:
             f"rank {rank} used the tpu device before it knew its rank, and so has a device to itself, "
             "outside the slice. Call init_process_group before the first tpu tensor, or use tpurun"
         )
-    for name, value in variables:
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    _environment.set_variables(variables)
     was_spawned = _number("WORLD_SIZE") == 1
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     # The core insists on an address, which it does not use.
@@ -108,7 +104,7 @@ def join_by_group(store: dist.Store, rank: int, size: int, backend: str) -> None
     has_store = (
         "TPU_DIST_VIRTUAL_STORE" in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     )
-    if _has_joined and _autoload.is_virtual() and _world.is_job(rank, size) and not has_store:
+    if _has_joined and _environment.is_virtual() and _world.is_job(rank, size) and not has_store:
         _share_meeting_place(store, rank)
 
 
@@ -152,7 +148,7 @@ def seed_at_first_use() -> None:
     @_compat.wrap(module, "_lazy_init")
     def lazy_init(cores: Callable[[], None]) -> None:
         """torch calls it once, before the first operation on the device."""
-        _autoload.require_libtpu()
+        _environment.require_libtpu()
         cores()
         join_by_environment()
         module._initialized = True

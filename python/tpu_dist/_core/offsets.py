@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tpu_dist._core import seams
-from tpu_dist._operands import span_of
+from tpu_dist._tensors import span_of
 
 _Artifact: Any = seams.compiler.CompiledArtifact
 

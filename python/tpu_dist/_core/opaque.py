@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tpu_dist._core import seams
 from tpu_dist._core.recipes import describe
-from tpu_dist._operands import span_of
 from tpu_dist._regions import state
+from tpu_dist._tensors import span_of
 
 _KNOWN = {"aten", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "tpu", "tpu_dist"}
 """The namespaces whose operators hide no collective."""

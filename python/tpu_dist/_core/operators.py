@@ -11,9 +11,9 @@ import torch.distributed as dist
 from tpu_dist import _backend, _native
 from tpu_dist._core.executor import Program
 from tpu_dist._errors import ArgumentError
-from tpu_dist._operands import dense
 from tpu_dist._recent import Recent
 from tpu_dist._regions import state
+from tpu_dist._tensors import dense
 from tpu_dist._work import Work
 
 _functional = torch.ops._c10d_functional

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from tpu_dist import _backend, _native, _threads, _world
-from tpu_dist._core import capacity, constants, executor, nodes, regions, seams
+from tpu_dist._core import capacity, constants, deferred, executor, nodes, seams
 from tpu_dist._core.offsets import AtOffsets, offsets_of, unboxed
 from tpu_dist._core.recipes import Recipe, Ref, describe
 from tpu_dist._packages import version_of
@@ -313,7 +313,7 @@ class Fusable(_Artifact):  # type: ignore[misc]
 
         if not ours:
             return variant, None
-        regions.flush()
+        deferred.flush()
         for backend in backends:
             backend.prepare()
         natives = [backend.native for backend in backends]
@@ -322,7 +322,8 @@ class Fusable(_Artifact):  # type: ignore[misc]
             return variant, None
         outputs, checks = results
         for may_drop, name in reversed(checks):
-            capacity.check_later(backends[self._distinct.index(name)], outputs.pop(), may_drop)
+            backend = backends[self._distinct.index(name)]
+            capacity.check_later(backend.native, backend.world.rank, outputs.pop(), may_drop)
         return variant, outputs
 
 

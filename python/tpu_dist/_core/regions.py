@@ -4,37 +4,10 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-import torch
-
 from tpu_dist import _backlog, _world
-from tpu_dist._core import events, seams
-from tpu_dist._regions import state
-
-
-class _Region(threading.local):
-    def __init__(self) -> None:
-        self.deferred: list[tuple[events.Event, list[torch.Tensor]]] = []
-        """The collectives that the core has yet to launch. It would drop one whose results are unused."""
-        self.world: _world.World | None = None
-        """The one whose rings wait for the region. Their launches would cut it on their members alone."""
-
-
-region = _Region()
-open_in: set[int] = set()
-"""The threads that are in a region. They share the core's stream with the rest."""
-guard = threading.RLock()
-
-
-def flush() -> None:
-    """Launches the open region's collectives, with the compute around them."""
-    deferred, region.deferred = region.deferred, []
-    if not deferred:
-        return
-    results = [result for _, own in deferred for result in own]
-    if _world.current is not None and _world.current.native.dump is not None:
-        _world.current.native.dump_module("fused", seams.sync.computation_mlir(*results))
-    seams.sync.synchronize(results, wait=False)
-    events.record(*(event for event, _ in deferred))
+from tpu_dist._core import seams
+from tpu_dist._core.deferred import flush, region
+from tpu_dist._regions import guard, open_in, state
 
 
 def _cut() -> None:
@@ -46,13 +19,13 @@ def _cut() -> None:
 def _hold_rings() -> None:
     if (world := _world.current) is not None:
         world.native.open_region()
-        region.world = world
+        region.world = world.native
 
 
 def _release_rings() -> None:
     world, region.world = region.world, None
     if world is not None:
-        world.native.close_region()
+        world.close_region()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch_tpu
 
-from tpu_dist import _autoload, _native
+from tpu_dist import _environment, _native
 
 SUPPORTED = "0.2.0"
 REQUIRED: dict[str, list[str]] = {}
@@ -94,7 +94,7 @@ def as_torch_calls(method: Any) -> Callable[..., Any]:
 
 def start_runtime() -> None:
     """On a TPU this takes the chip, and waits for every process of the slice."""
-    _autoload.require_libtpu()
+    _environment.require_libtpu()
     device_ops._get_current_device_id()
 
 

@@ -3,14 +3,14 @@
 import atexit
 from typing import Any
 
-from tpu_dist import _autoload, _compat, _native, _patches
+from tpu_dist import _compat, _environment, _native, _patches
 from tpu_dist._core import joining, kernels, seams
 
 
 def start() -> None:
     """Runs as torch is imported. It leaves the runtime alone, or a spawned child would take the chip."""
     joining.join_by_environment()
-    if _autoload.is_virtual():
+    if _environment.is_virtual():
         from tpu_dist._core import virtual
 
         virtual.start()
@@ -49,7 +49,7 @@ def key_compile_cache() -> None:
     def with_versions(torchs: Any, details: Any, *args: Any, **kwargs: Any) -> None:
         torchs(details, *args, **kwargs)
         details.tpu_dist = _native.VERSION, kernels.REVISION
-        if _autoload.is_virtual():
+        if _environment.is_virtual():
             from tpu_dist._core import virtual_plugin
 
             details.virtual_slice = virtual_plugin.describe().version

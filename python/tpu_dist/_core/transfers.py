@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from tpu_dist._core import executor, seams
 from tpu_dist._native import count_staged, lower_copy
-from tpu_dist._operands import fresh_copy
+from tpu_dist._tensors import fresh_copy
 
 _knows_the_devices = False
 

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from tpu_dist import _autoload, _patches
+from tpu_dist import _environment, _patches
 from tpu_dist._core import seams, virtual_plugin
 
 _FAULT = "TPU_DIST_VIRTUAL_FAULT"
@@ -17,7 +17,7 @@ _LAUNCH_SECONDS = 600
 
 def silence_core() -> None:
     """As its runtime starts, the core logs its progress, and warns of two variables that it needs."""
-    if _autoload.is_quiet():
+    if _environment.is_quiet():
         seams.log_errors_only()
         _read_slice_variables()
 
@@ -25,7 +25,7 @@ def silence_core() -> None:
 def note_rank() -> None:
     """Called once this process's rank is known, if that was not so as torch was imported."""
     virtual_plugin.describe.cache_clear()
-    with _autoload._quietly():
+    with _environment.quietly():
         _read_slice_variables()
 
 
@@ -46,7 +46,7 @@ def _read_slice_variables() -> None:
 def start() -> None:
     """Makes the `tpu` device. As on a TPU, its runtime starts only at the first use."""
     virtual_plugin.describe()
-    _patches.apply(_patches.VIRTUAL, _autoload._quietly)
+    _patches.apply(_patches.VIRTUAL, _environment.quietly)
 
 
 def _wait_for_launches() -> None:
@@ -61,7 +61,7 @@ def _wait_for_launches() -> None:
 
 
 def _require_slice() -> None:
-    if not _autoload.is_virtual():
+    if not _environment.is_virtual():
         raise RuntimeError("only a virtual slice can stall or fail a launch: use `tpurun --virtual SLICE`")
 
 

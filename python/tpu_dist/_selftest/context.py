@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from tpu_dist import _autoload
+from tpu_dist import _environment
 from tpu_dist._selftest import journal
 from tpu_dist._selftest.findings import Findings
 
@@ -27,7 +27,7 @@ def _runtime() -> dict[str, Any]:
 
 class Context:
     def __init__(self, settings: journal.Settings, earlier: list[journal.Entry], chip_wait: float) -> None:
-        if not _autoload.has_device():
+        if not _environment.has_device():
             raise RuntimeError("torch has no tpu device, though tpurun found one")
         self.settings, self.earlier, self.chip_wait = settings, earlier, chip_wait
         self.timeout = timedelta(seconds=settings.check_seconds / 2)

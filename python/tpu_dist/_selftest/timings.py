@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from tpu_dist import _bench
 from tpu_dist._selftest.context import Context
-from tpu_dist.cli.bench import OPERATIONS
+from tpu_dist.cli._operations import OPERATIONS
 
 
 def beside_the_core(context: Context) -> None:

@@ -14,10 +14,9 @@ import tempfile
 
 from tpu_dist import _native
 from tpu_dist.cli import _jobs
+from tpu_dist.cli._operations import COALESCED, OPERATIONS
 from tpu_dist.cli._programs import program
 
-OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
-COALESCED = "all_reduce_x32"
 VIRTUAL_SLICE = "v5p:1x2x1"
 PEERS = {"cpu": ["gloo", "mpich"], "tpu": ["torch-tpu"]}
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpu_dist import _autoload, _native
+from tpu_dist import _environment, _native
 from tpu_dist.cli._shapes import numbers
 
 CHILD = ["-P", "-c", "from tpu_dist import _native; _native.serve_compiler()"]
@@ -60,7 +60,7 @@ def distinct_files(paths: Sequence[Path]) -> list[File]:
 
 def installed_libtpu() -> Path:
     # TPU_LIBRARY_PATH is not used: under `tpurun --virtual` it names the virtual slice.
-    if (library := _autoload.libtpu_package()) is None:
+    if (library := _environment.libtpu_package()) is None:
         raise ValueError('libtpu is not installed: pass --libtpu FILE, or run: pip install "tpu-dist[tpu]"')
     return Path(library)
 

@@ -17,7 +17,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from tpu_dist import _autoload, _native, _patches
+from tpu_dist import _environment, _native, _patches
 from tpu_dist._packages import version_of
 from tpu_dist._selftest import catalog, driver, quick
 from tpu_dist._selftest import report as report_file
@@ -85,7 +85,7 @@ def _libtpu(report: Report, is_needed: bool) -> bool:
         return report.line(
             is_there, "libtpu", f"TPU_LIBRARY_PATH names {chosen}", "that is no file; unset it"
         )
-    if library := _autoload.libtpu_package():
+    if library := _environment.libtpu_package():
         return report.line(True, "libtpu", version_of("libtpu") or library)
     if is_needed:
         finding = "not installed, and this host has TPUs"
@@ -259,7 +259,7 @@ def run(args: argparse.Namespace) -> int:
     has_core = report.package("torch-tpu", ("0.2.0",), install, required=args.hardware)
     has_libtpu = _libtpu(report, uses_tpus)
     has_engine = report.package("xla-cpu-pjrt", ("0.0.1",), install)
-    plugin = Path(_autoload.PLUGIN)
+    plugin = Path(_environment.PLUGIN)
     has_plugin = report.line(plugin.is_file(), "plugin", str(plugin), "it is missing; reinstall tpu-dist")
     _shared_memory(report)
     if args.hardware:

@@ -1,7 +1,6 @@
 """The steps that turn an actor's process into a rank. They run in the actor, in this order."""
 
 import importlib
-import os
 import socket
 import sys
 import time
@@ -12,7 +11,7 @@ from typing import Any
 import ray
 from ray._private.accelerators import tpu as ray_tpu
 
-from tpu_dist import _autoload
+from tpu_dist import _autoload, _environment
 from tpu_dist.ray import _virtual
 
 _NOTICE_SECONDS = 2
@@ -56,11 +55,7 @@ def configure(variables: dict[str, str | None]) -> None:
     if plugin := variables.get("TPU_LIBRARY_PATH"):
         _virtual.check_not_too_late(plugin)
     _joined = True
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    _environment.set_variables(variables.items())
     if device := variables.get("TPU_VISIBLE_DEVICES"):
         # Ray hands a killed actor's TPU on while the kernel still holds it, and libtpu opens it only once.
         ray_tpu.wait_for_tpu_vfio_ready(visible_devices=device)
@@ -72,7 +67,7 @@ def configure(variables: dict[str, str | None]) -> None:
 
 def connect(init_process_group: bool, timeout: float) -> None:
     global _store
-    is_virtual = _autoload.is_virtual()
+    is_virtual = _environment.is_virtual()
     if not (init_process_group or is_virtual or _listener):
         return
     import torch.distributed as dist
@@ -85,7 +80,7 @@ def connect(init_process_group: bool, timeout: float) -> None:
     if is_virtual:
         _virtual.start_device()
     if init_process_group:
-        if not _autoload.has_device():
+        if not _environment.has_device():
             raise RuntimeError(
                 'Ray gave this actor a TPU, but torch finds none: pip install "tpu-dist[tpu]" on every node'
             )

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from tpu_dist import _autoload, _virtual_libraries
+from tpu_dist import _environment, _virtual_libraries
 
 
 def virtual_runtime_env() -> dict[str, Any]:
@@ -22,8 +22,8 @@ def check_not_too_late(plugin: str) -> None:
 
 def start_device() -> None:
     """Importing torch starts the device only if the slice's variables were already set."""
-    if not _autoload.has_device():
+    if not _environment.has_device():
         from tpu_dist._core import startup
 
-        with _autoload._quietly():
+        with _environment.quietly():
             startup.start()

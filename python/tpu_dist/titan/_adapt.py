@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torchtitan.trainer import Trainer
 
-from tpu_dist import _autoload, _patches
+from tpu_dist import _environment, _patches
 from tpu_dist.titan import _virtual
 from tpu_dist.titan._attention import balance_by_position, use_masked_attention
 
@@ -51,7 +51,7 @@ def adapt(config: Trainer.Config) -> Trainer.Config:
     """Points this process's TorchTitan at the TPU, changes `config` to suit, and returns it."""
     if not isinstance(config, Trainer.Config):
         raise TypeError(f"adapt takes a torchtitan Trainer.Config, not {type(config).__qualname__}")
-    if not _autoload.has_device():
+    if not _environment.has_device():
         raise RuntimeError(
             "there is no tpu device: run under tpurun on a TPU, or under `tpurun --virtual SLICE`"
         )
@@ -63,7 +63,7 @@ def adapt(config: Trainer.Config) -> Trainer.Config:
     config.training.disable_cuda_graphs = True
     config.training.cuda_graph_per_microbatch_group = False
     config.optim.enable_cuda_graph = False
-    if _autoload.is_virtual():
+    if _environment.is_virtual():
         _virtual.adapt(_device_module)
     return config
 
