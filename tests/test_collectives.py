@@ -116,13 +116,16 @@ def test_random_calls_across_two_slices(two_slices):
 
 
 def extremes(device):
-    rank = dist.get_rank()
+    """Gives the bytes that went to other hosts."""
+    rank, sent = dist.get_rank(), counted("tcp_bytes")
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64):
         info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        tensor = torch.tensor([info.max, info.min], dtype=dtype)
-        average = tensor.to(device, copy=True)
-        dist.all_reduce(average, dist.ReduceOp.AVG)
-        assert torch.equal(average.cpu(), tensor), dtype
+        # Between hosts, a large tensor has another schedule, and in bf16 another type on the wire.
+        for pairs in (1, 50_000):
+            tensor = torch.tensor([info.max, info.min], dtype=dtype).repeat(pairs)
+            average = tensor.to(device, copy=True)
+            dist.all_reduce(average, dist.ReduceOp.AVG)
+            assert torch.equal(average.cpu(), tensor), (dtype, pairs)
     # Each small term would vanish if it were added to 256 in bf16.
     total = torch.tensor([256.0 if rank == 0 else 0.75], dtype=torch.bfloat16).to(device)
     dist.all_reduce(total)
@@ -134,10 +137,15 @@ def extremes(device):
     largest = torch.tensor([float("nan") if rank == 1 else rank]).float().to(device)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     assert largest.cpu().isnan().all()
+    return sent()
 
 
 def test_extreme_values(ranks, device):
     ranks.run(extremes, device)
+
+
+def test_extreme_values_across_hosts(two_slices, device):
+    assert all(two_slices.run(extremes, device))
 
 
 def large_sums():

@@ -9,11 +9,14 @@ import sys
 import warnings
 from unittest import mock
 
+import gpt
 import pytest
+import tensor_parallel
 import torch
 import torch.distributed as dist
 import tpu_dist
 from pool import ROOT, run_job
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
@@ -42,12 +45,53 @@ def losses(pool, *arguments):
     return float(found[0]), float(found[-1])
 
 
+def fits_a_sine(model, x):
+    """Gives the parameters, and for a step the loss to learn from and the one that the example prints."""
+    return model.parameters(), lambda step: [nn.functional.mse_loss(model(x), x.sin())] * 2
+
+
+def whole_layers():
+    model = nn.Sequential(tensor_parallel.Layer(), tensor_parallel.Layer())
+    return fits_a_sine(model, torch.randn(32, tensor_parallel.WIDTH))
+
+
+def all_stages():
+    x = torch.randn(32, 16)
+    stages = (nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)) for _ in range(4))
+    return fits_a_sine(nn.Sequential(*stages), x)
+
+
+def whole_batches():
+    text = gpt.Text(None, 16)
+    model = gpt.GPT(len(text.letters), 16, width=32, layers=1)
+
+    def losses_at(step):
+        batches = text.batch(step, 16), text.batch(step, 16, 0, 2)
+        return [gpt.loss_of(model(inputs), targets) for inputs, targets in batches]
+
+    return model.parameters(), losses_at
+
+
 @pytest.mark.parametrize(
-    "arguments", [("tensor_parallel", "--layers", 2), ("pipeline",), ("train_sharded", "--tensor", 2)]
+    ("arguments", "reference", "rate"),
+    [
+        (("tensor_parallel", "--layers", 2), whole_layers, 0.05),
+        (("pipeline",), all_stages, 0.5),
+        (("train_sharded", "--tensor", 2), whole_batches, 0.3),
+    ],
 )
-def test_it_learns(ranks, arguments):
-    first, last = losses(ranks, *arguments, "--steps", 5)
-    assert last < first
+def test_it_learns_what_one_process_does(ranks, arguments, reference, rate):
+    torch.manual_seed(0)
+    parameters, losses_at = reference()
+    optimizer, printed = torch.optim.SGD(parameters, lr=rate), []
+    for step in range(5):
+        optimizer.zero_grad()
+        loss, shown = losses_at(step)
+        loss.backward()
+        optimizer.step()
+        printed.append(shown.item())
+    assert printed[-1] < printed[0]
+    assert losses(ranks, *arguments, "--steps", 5) == pytest.approx((printed[0], printed[-1]), abs=1e-4)
 
 
 def test_the_demo_learns_and_its_ranks_do_not_warn_of_a_timer(ranks):

@@ -59,6 +59,47 @@ def test_ranks_with_different_maths_run_identical_modules(ranks, tmp_path, mode)
     assert all(modules(tmp_path, rank) == modules(tmp_path, 0) for rank in range(4))
 
 
+def bounded_in_a_region(folder):
+    from torch_tpu._internal.dynamism import mark_dynamic
+
+    with fresh_world(TPU_DIST_DUMP=str(folder)) as rank:
+        x, world = data(rank).to("tpu"), dist.group.WORLD
+        mark_dynamic(x, 0, 2, 8)
+        for call in (
+            lambda: dist.all_reduce(x),
+            lambda: dist.all_reduce((x * 2)[1:]),
+            lambda: dist.all_gather_single(torch.empty(16, 4, device="tpu"), x * 2),
+            lambda: dist.broadcast(x * 2, 1),
+            lambda: functional.permute_tensor(x * 2, [1, 2, 3, 0], world),
+        ):
+            with pytest.raises(ValueError, match="mark_dynamic has bounded"), tpu_dist.spmd_safe():
+                call()
+        with tpu_dist.spmd_safe():
+            dist.all_reduce(sums := x.tanh().sum(0))
+            dist.all_reduce(sums := sums.sin())
+        torch.testing.assert_close(sums.cpu(), 4 * sum(data(each).tanh().sum(0) for each in range(4)).sin())
+
+
+def test_a_region_refuses_a_bounded_tensor_and_still_fuses_what_is_made_of_one(ranks, tmp_path):
+    ranks.run(bounded_in_a_region, tmp_path)
+    (fused,) = (text for name, text in modules(tmp_path, 0).items() if name.startswith("fused"))
+    assert is_fused(fused) and fused.count("stablehlo.all_reduce") == 2
+
+
+def permutes_in_a_region(folder):
+    with fresh_world(TPU_DIST_DUMP=str(folder)) as rank:
+        x = data(rank).to("tpu")
+        with tpu_dist.spmd_safe():
+            x = functional.permute_tensor(x.tanh(), [2, 0, 3, 1], dist.group.WORLD).sin()
+        torch.testing.assert_close(x.cpu(), data([2, 0, 3, 1].index(rank)).tanh().sin())
+
+
+def test_an_eager_region_fuses_a_permutation(ranks, tmp_path):
+    ranks.run(permutes_in_a_region, tmp_path)
+    (fused,) = (text for name, text in modules(tmp_path, 0).items() if name.startswith("fused"))
+    assert all(f"stablehlo.{each}" in fused for each in ("tanh", "collective_permute", "sine"))
+
+
 def layer(x, group=None):
     group = group or dist.group.WORLD
     total = functional.all_reduce(torch.tanh(x @ x.t()).sum(0, keepdim=True)[:, :2], "sum", group)

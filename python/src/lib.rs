@@ -7,6 +7,7 @@ mod frontend;
 mod group;
 mod joining;
 mod launch;
+mod main_thread;
 mod mesh;
 mod operands;
 mod site;
@@ -75,6 +76,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(install_command, module)?)?;
     module.add_function(wrap_pyfunction!(site::skip_frames_under, module)?)?;
     module.add_function(wrap_pyfunction!(site::call_site, module)?)?;
+    module.add_function(wrap_pyfunction!(site::assume_site, module)?)?;
+    module.add_function(wrap_pyfunction!(main_thread::while_main_thread_rests, module)?)?;
     module.add_function(wrap_pyfunction!(tensors::is_whole, module)?)?;
     module.add_function(wrap_pyfunction!(tensors::needs_staging, module)?)?;
     module.add_function(wrap_pyfunction!(operands::count_staged, module)?)?;

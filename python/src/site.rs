@@ -1,5 +1,6 @@
 //! Finds the user's source line behind a call, cheaply enough to do it for every call.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -12,6 +13,10 @@ use pyo3::{ffi, intern};
 const MAX_FUNCTIONS: usize = 4096;
 
 static LIBRARIES: OnceLock<Vec<String>> = OnceLock::new();
+
+thread_local! {
+    static ASSUMED: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+}
 
 struct Function {
     /// Held so that its address is not reused.
@@ -35,10 +40,15 @@ fn describe(code: Bound<PyAny>) -> Function {
     Function { _code: code.unbind(), file, is_users: !is_library, sites: HashMap::new() }
 }
 
-/// For the benchmark of what the checks cost.
 #[pyfunction]
-pub fn call_site(py: Python) {
-    std::hint::black_box(current(py));
+pub fn call_site(py: Python) -> String {
+    current(py).to_string()
+}
+
+/// Gives this thread the line of the call that it is about to make for another.
+#[pyfunction]
+pub fn assume_site(site: &str) {
+    ASSUMED.set(Some(site.into()));
 }
 
 /// The innermost line outside the libraries, such as `train.py:88`. The autograd thread has none, so there it is
@@ -48,6 +58,7 @@ pub fn current(py: Python) -> Arc<str> {
     let own = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
     let main = || py.import("tpu_dist._threads").and_then(|threads| threads.call_method0("main_frame")).ok();
     users_line(py, own)
+        .or_else(|| ASSUMED.with_borrow(Clone::clone))
         .or_else(|| users_line(py, main().filter(|frame| !frame.is_none())))
         .unwrap_or_else(|| "(unknown line)".into())
 }

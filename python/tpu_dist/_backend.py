@@ -10,13 +10,24 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as C10dBackend
 from torch.autograd import profiler
 
-from tpu_dist import _backlog, _compat, _environment, _native, _patches, _threads, _world
+from tpu_dist import (
+    _backlog,
+    _callbacks,
+    _compat,
+    _environment,
+    _exit_code,
+    _native,
+    _patches,
+    _threads,
+    _world,
+)
 from tpu_dist._compat import NAME
 from tpu_dist._errors import ArgumentError, CollectiveTimeoutError, DistBackendError
 from tpu_dist._operands import Operands, Side, Sides, each
 from tpu_dist._profiling import Span
 from tpu_dist._regions import state
-from tpu_dist._work import Work, seconds
+from tpu_dist._tensors import storage_id
+from tpu_dist._work import Postponed, Work, seconds
 
 Request = tuple[str, str | None, float, int, float | None, tuple[list[int], list[int]] | None]
 """The collective, its reduce op, the op's factor, the root, the timeout, and the input and output splits."""
@@ -59,6 +70,8 @@ class Backend(C10dBackend):
         self.follows_a_fault = False
         """It was shrunk from a group whose calls could not be left to finish."""
         self.backlog = _backlog.Backlog()
+        self._orders: list[_callbacks.Order] = [(self.backlog, False), (self.backlog, True)]
+        """For `tpu` tensors and for CPU ones."""
         self.label = name
         self.is_default = False
         self.name_in_torch, self._rank = name, rank
@@ -77,6 +90,25 @@ class Backend(C10dBackend):
             backend.native.set_label(backend.label)
         if get_ident() != _threads.MAIN:
             _threads.note_caller()
+
+    def prepare_graph(self) -> None:
+        """Before collectives that are no calls of `torch.distributed`."""
+        self.prepare()
+        if _callbacks.unfinished:
+            _callbacks.wait_for(_callbacks.ahead_of(self._orders[:1]))
+
+    def _orders_of(self, sides: Sides) -> list[_callbacks.Order]:
+        """A barrier has no tensors, and follows the calls on both kinds."""
+        tensor = next(each(sides[0] + sides[1]), None)
+        return self._orders if tensor is None else [self._orders[tensor.is_cpu]]
+
+    def _postpone(self, request: Request, sides: Sides) -> Work:
+        orders, outputs = self._orders_of(sides), list(each(sides[1]))
+        used = [
+            storage_id(tensor) for tensor in (*each(sides[0]), *outputs) if tensor.layout is torch.strided
+        ]
+        call = Postponed(request[0], orders, used, lambda: self.run(request, sides, wait=False))
+        return Work([call], outputs, orders=orders)
 
     def promise(self) -> str:
         """What this thread knows of the other ranks' calls."""
@@ -130,6 +162,10 @@ class Backend(C10dBackend):
         op_name = None if op is None else _OP_NAMES[op.op.value]
         factor = _compat.premul_factor(op) if op is not None and op_name == "premul_sum" else 1.0
         request = (name, op_name, factor, root, seconds(opts.timeout), splits)
+        if _callbacks.unfinished and (steps := _callbacks.ahead_of(self._orders_of((inputs, outputs)))):
+            if opts.asyncOp and not state.depth and state.tracing is None:
+                return self._noted(self._postpone(request, (inputs, outputs)))
+            _callbacks.wait_for(steps)
         if (state.depth or state.tracing is not None) and self.world.spans_job:
             return self._noted(self._fuse(request, (inputs, outputs), not opts.asyncOp))
         work = self.run(request, (inputs, outputs), not opts.asyncOp)
@@ -145,7 +181,7 @@ class Backend(C10dBackend):
 
     def _fuse(self, request: Request, sides: Sides, wait: bool) -> Work | None:
         """Makes a collective of a graph that is being traced, or of an eager region."""
-        from tpu_dist._core import regions
+        from tpu_dist._core import deferred
 
         name = request[0]
         state.refuse_probe(name)
@@ -157,7 +193,7 @@ class Backend(C10dBackend):
         if not state.depth or (name in ("all_reduce", "all_gather", "reduce_scatter") and _is_even(sides)):
             return self.run(request, sides, wait)
         # What one rank alone does to its tensors must not be fused with what all ranks do.
-        with regions.suspended():
+        with deferred.suspended():
             work = self.run(request, sides, wait)
             if work is not None and sides[0]:
                 work.wait()
@@ -181,12 +217,15 @@ class Backend(C10dBackend):
             if earlier is not None:
                 earlier.finish()
             if _backlog.pending:
-                _backlog.land()
+                self.backlog.land_all() if name == "barrier" else _backlog.land()
             return None
-        outputs = list(each(sides[1]))
-        if started.on_device or name == "barrier":
-            return Work([started], outputs, earlier, started.on_device and earlier is None)
-        return Work([started], outputs, self.backlog.add(name, started, list(each(sides[0])), outputs))
+        outputs, orders = list(each(sides[1])), self._orders_of(sides)
+        if name == "barrier":
+            return Work([started], outputs, earlier, orders=orders, covers=self.backlog)
+        if started.on_device:
+            return Work([started], outputs, earlier, earlier is None, orders)
+        call = self.backlog.add(name, started, list(each(sides[0])), outputs)
+        return Work([started], outputs, call, orders=orders)
 
     def _noted(self, work: _Handle) -> _Handle:
         if self._coalesced is not None and work is not None:
@@ -199,20 +238,21 @@ class Backend(C10dBackend):
             state.refuse_probe("send" if sending else "recv")
             raise ArgumentError("send and recv cannot be part of a fused graph")
         if state.depth and not all(tensor.is_cpu for tensor in tensors):
-            from tpu_dist._core import regions
+            from tpu_dist._core import deferred
 
-            with regions.suspended():
+            with deferred.suspended():
                 return self._message(sending, tensors, peer, tag)
         name, (tensor,) = "send" if sending else "recv", _only(tensors)
         inputs, outputs = ([tensor], []) if sending else ([], [tensor])
+        if _callbacks.unfinished and tensor.layout is torch.strided and not _threads.is_deputy():
+            steps = [step for step in list(_callbacks.unfinished) if storage_id(tensor) in step.storages]
+            _callbacks.wait_for(step for step in steps if not step.orders.isdisjoint(self._orders))
         if _backlog.pending:
             self.backlog.make_way(name, inputs, outputs, in_batch=self._coalesced is not None)
         device = self.world.device if self.world.is_started and not tensor.is_cpu else None
         with Span(self.label, len(self.members), name, inputs or [[]], outputs or [[]]) as span:
             started = self.native.message(sending, tensor, peer, tag, span, device)
-        return self._noted(
-            Work([started], tensors, self.backlog.add(name, started, inputs, outputs), is_message=True)
-        )
+        return self._noted(Work([started], tensors, self.backlog.add(name, started, inputs, outputs)))
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
         return self._call("all_reduce", tensors, tensors, opts, opts.reduceOp)
@@ -281,6 +321,7 @@ class Backend(C10dBackend):
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every timeout here names all the ranks that are missing, on every rank."""
         self.prepare()
+        _callbacks.wait_for(_callbacks.ahead_of(self._orders[1:]))
         try:
             self.native.call(
                 ("barrier", None, 1.0, 0, seconds(opts.timeout), None), ([], []), True, None, None
@@ -291,7 +332,7 @@ class Backend(C10dBackend):
                 late = _native.name_ranks(error.ranks).capitalize()
                 error.args = (f"{error}\n{late} failed to pass monitoredBarrier",)
             raise
-        _backlog.land()
+        self.backlog.land_all()
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         return self._message(True, tensors, to, tag)
@@ -308,7 +349,10 @@ class Backend(C10dBackend):
 
     def end_coalescing(self) -> Work:
         works, self._coalesced = self._coalesced or [], None
-        return Work(works, [tensor for work in works for tensor in work._results])
+        orders = (
+            [order for work in works for order in work._orders] if all(work._orders for work in works) else []
+        )
+        return Work(works, [tensor for work in works for tensor in work._results], orders=orders)
 
     def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if not all(0 <= rank < len(self.members) for rank in ranks):
@@ -335,7 +379,7 @@ class Backend(C10dBackend):
 
     def shutdown(self) -> None:
         try:
-            if not _world.is_failing():
+            if not _exit_code.is_failing():
                 self.finish()
         finally:
             self.native.close()
@@ -343,6 +387,7 @@ class Backend(C10dBackend):
 
     def finish(self) -> None:
         """Waits for the calls that are under way."""
+        _callbacks.wait_for(_callbacks.ahead_of(self._orders), self._options._timeout.total_seconds())
         self.native.finish()
         if self.world.executor is not None and not self.native.is_broken():
             from tpu_dist._core import capacity

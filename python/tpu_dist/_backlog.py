@@ -7,6 +7,7 @@ message runs beside the group's queue. So a call waits here for the earlier ones
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -22,6 +23,9 @@ _ready: dict[int, "Call"] = {}
 _ended, _tokens, _lock = _native.Ended(), itertools.count(), threading.RLock()
 _lander: threading.Thread | None = None
 _is_over = False
+
+_REGION_SECONDS = 60
+"""The longest that a result waits for another thread's region, which may be waiting for it in turn."""
 
 _Uses = dict[int, dict["Call", list[tuple[torch.Tensor, bool]]]]
 """For each storage: the calls that use it, with their tensors and whether they write them."""
@@ -48,10 +52,19 @@ def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class Call:
-    def __init__(self, work: _native.Work, uses: _Uses, tensors: Iterable[tuple[torch.Tensor, bool]]) -> None:
-        self.token, self._work, self._uses = next(_tokens), work, uses
+    def __init__(
+        self,
+        backlog: "Backlog",
+        work: _native.Work,
+        uses: _Uses,
+        tensors: Iterable[tuple[torch.Tensor, bool]],
+    ) -> None:
+        self.token, self._backlog, self._work, self._uses = next(_tokens), backlog, work, uses
         self._staged = work.staged if work.staged and work.staged.targets else None
         self._thread, self._storages = _threads.acting(), set[int]()
+        self.lands_on_tpu = self._staged is not None and not self._staged.targets[0][0].is_cpu
+        self.precedes_regions = self.lands_on_tpu and not open_in
+        """It writes `tpu` tensors, and no eager region was open when it was made."""
         self._error: Exception | None = None
         with _lock:
             for tensor, writes in tensors:
@@ -69,9 +82,28 @@ class Call:
         """Waits until it has landed. Its error is its group's, and so that of the call that waits."""
         if self.token in pending:
             self._work.wait(None)
-            land(self)
+        if pending:
+            self._land_between_regions()
         if self._error is not None:
             raise self._error
+
+    def _land_between_regions(self) -> None:
+        """A write would cut another thread's region, and only on the ranks where this call ended late."""
+        deadline = time.monotonic() + _REGION_SECONDS
+        while True:
+            with _lock, guard:
+                is_held = (
+                    self.precedes_regions and open_in - {threading.get_ident()} and _threads.is_beside_main()
+                )
+                if not is_held or time.monotonic() > deadline:
+                    return land(self)
+                if self.token not in pending:
+                    return None
+            time.sleep(0.001)
+
+    def _precedes(self, later: "Call") -> bool:
+        """As on NCCL's stream, a wait for a call on `tpu` tensors covers the group's earlier ones."""
+        return later.lands_on_tpu and self._backlog is later._backlog and self.token < later.token
 
     def _may_land(self) -> bool:
         """Whether this thread can write the results now, though nobody has asked for them.
@@ -86,7 +118,7 @@ class Call:
         is_own = self._thread is _threads.acting() or (
             not self._thread.is_alive() and _threads.acting() is threading.main_thread()
         )
-        return is_own or all(map(_native.is_whole, targets))
+        return (is_own and not _threads.is_deputy()) or all(map(_native.is_whole, targets))
 
     def _land(self) -> None:
         del _ready[self.token]
@@ -113,7 +145,8 @@ def land(wanted: Call | None = None) -> None:
         held: set[int] = set()
         for call in list(_ready.values()):
             is_free = state.tracing is None and not call._storages & held and call._may_land()
-            if call is wanted or call._storages & needed or is_free:
+            is_covered = wanted is not None and not open_in and call._precedes(wanted)
+            if call is wanted or call._storages & needed or is_free or is_covered:
                 call._land()
             else:
                 held |= call._storages
@@ -135,6 +168,12 @@ def _start_lander() -> None:
         with contextlib.suppress(RuntimeError):
             lander.start()
             _lander = lander
+
+
+def finish_on_tpu() -> None:
+    """Waits until every call that writes `tpu` tensors has landed."""
+    for call in [call for call in list(pending.values()) if call.lands_on_tpu]:
+        call.finish()
 
 
 def end() -> None:
@@ -165,7 +204,7 @@ class Backlog:
         # A staged input has been copied.
         read = [tensor for tensor in inputs if not _native.needs_staging(tensor)] if work.staged else inputs
         call = Call(
-            work, uses, [*((tensor, False) for tensor in read), *((tensor, True) for tensor in outputs)]
+            self, work, uses, [*((tensor, False) for tensor in read), *((tensor, True) for tensor in outputs)]
         )
         if uses is self._staged and not outputs[0].is_cpu:
             self.last_on_tpu = call
@@ -175,10 +214,9 @@ class Backlog:
         """Writes the results of every call that has ended, whichever thread made it."""
         with _lock:
             land()
-            for call in [
-                call for call in _ready.values() if call._uses is self._staged or call._uses is self._receives
-            ]:
-                land(call)
+            ended = [call for call in _ready.values() if call._backlog is self]
+        for call in ended:
+            call._land_between_regions()
 
     def make_way(
         self, name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], in_batch: bool

@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 NAME = "tpu_dist"
 _MENDED = "this torch does not need it"
 _probe = threading.local()
+_torchs_get_future = dist.Work.get_future
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -52,7 +53,7 @@ def answer_probe(work: dist.Work) -> bool:
 def _behind(holder: dist.Work) -> dist.Work | None:
     _probe.found = found = []  # type: ignore[var-annotated]
     try:
-        holder.get_future()
+        _torchs_get_future(holder)
     except RuntimeError:
         pass  # Another backend's work, with no future.
     finally:
@@ -93,8 +94,9 @@ def _is_ours(group: dist.ProcessGroup) -> bool:
 
 
 def forward_work_methods() -> None:
-    """The holder that C++ wraps our Work in forwards only `wait` and `get_future`."""
-    for name in ("is_completed", "is_success", "exception", "result", "_source_rank"):
+    """The holder that C++ wraps our Work in forwards only `wait`, and a copy of the future."""
+    waits = ("get_future", "synchronize", "block_current_stream")
+    for name in ("is_completed", "is_success", "exception", "result", "_source_rank", *waits):
         _forward_work_method(name)
 
 

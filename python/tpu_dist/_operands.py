@@ -1,14 +1,17 @@
 """A call's tensors, laid out for the route that it takes."""
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Concatenate, ParamSpec
 
 import torch
 
-from tpu_dist import _environment
-from tpu_dist._native import count_staged, is_whole, needs_staging
+from tpu_dist import _environment, _threads
+from tpu_dist._native import count_staged, is_whole, needs_staging, while_main_thread_rests
 from tpu_dist._tensors import SAME_BITS, _bits, dense, fresh_copy
 
+P = ParamSpec("P")
 Side = torch.Tensor | list[torch.Tensor]
 Sides = tuple[list[Side], list[Side]]
 """For each item of a call, its input; and then its output."""
@@ -66,6 +69,23 @@ def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch
     return rows.index_select(0, index)
 
 
+def _apart_from_main(
+    write: Callable[Concatenate["Operands", P], None],
+) -> Callable[Concatenate["Operands", P], None]:
+    """The core writes a `tpu` view by replacing its whole base. So if the program wrote another part at that
+    moment, one of the two writes would be lost."""
+
+    def guarded(operands: "Operands", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if _threads.is_beside_main() and not all(
+            out.is_cpu or is_whole(out) for out in each(operands.outputs)
+        ):
+            main = threading.main_thread().native_id or 0
+            return while_main_thread_rests(main, lambda: write(operands, *args, **kwargs))
+        return write(operands, *args, **kwargs)
+
+    return guarded
+
+
 class Operands:
     """The extension calls `pack` and `unpack` for the device route, `pack_for_ring` for a ring of transfers,
     or `stage` for the host route. After the last two, `unstage` writes the results."""
@@ -101,6 +121,7 @@ class Operands:
 
         return [side(one, False) for one in self.inputs], [side(one, True) for one in self.outputs]
 
+    @_apart_from_main
     def unstage(self) -> None:
         (targets, self.targets), (delivered, self.delivered) = (self.targets, []), (self.delivered, None)
         if delivered is None:
@@ -149,6 +170,7 @@ class Operands:
             values = _select(values, runs, math.gcd(width, *given))
         return values.view(shape).view(like.dtype)
 
+    @_apart_from_main
     def unpack(self, results: list[torch.Tensor]) -> None:
         for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
             if not any(taken):
@@ -173,6 +195,7 @@ class Operands:
             if tensor.numel():
                 _write(tensor, fresh_copy(_real(tensor).contiguous()))
 
+    @_apart_from_main
     def pass_through(self, factor: float) -> None:
         """The result of any collective in a group of one."""
         for source, target in zip(each(self.inputs), each(self.outputs), strict=True):

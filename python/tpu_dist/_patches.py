@@ -26,6 +26,7 @@ _CORE = "torch-tpu 0.2.0"
 _TITAN = "torchtitan 0.4.0"
 _ACCELERATE = "accelerate 1.16"
 _LOCAL_RANK = "LOCAL_RANK must mean this process's device"
+_HOLDS_GIL = "Transfers need the GIL, and torch would hold it while it waits for the device"
 _LIGHTNING_CONNECTORS = (
     "lightning_fabric.connector",
     "lightning.fabric.connector",
@@ -262,10 +263,24 @@ TABLE = (
     ),
     Patch(
         "dist.Work",
-        "is_completed, is_success, exception and result do not reach a backend written in Python",
+        "Most of its methods do not reach a backend written in Python",
         _TORCH,
         FIRST_GROUP,
         "_compat:forward_work_methods",
+    ),
+    Patch(
+        "Future's then, add_done_callback, wait and done, and collect_all",
+        "With NCCL a callback's collectives come where it was added. A wait must cut a region on all ranks",
+        _TORCH,
+        FIRST_GROUP,
+        "_callbacks:take_over_futures",
+    ),
+    Patch(
+        "SystemExit.code",
+        "An exit handler cannot see the exit code, and a rank that fails must not wait for unmatched calls",
+        "CPython 3.11 and later",
+        FIRST_GROUP,
+        "_exit_code:watch",
     ),
     Patch(
         "c10d._FR_SELF_RECORDING_BACKENDS",
@@ -308,6 +323,34 @@ TABLE = (
         _CORE,
         FIRST_TPU_GROUP,
         "_lazy_views:refuse_real_views",
+    ),
+    Patch(
+        "torch.accelerator.synchronize, torch.tpu.synchronize",
+        "With NCCL they wait for asynchronous calls too",
+        _TORCH,
+        FIRST_TPU_GROUP,
+        "_work:wait_at_synchronize",
+    ),
+    Patch(
+        "aten::_local_scalar_dense",
+        f"{_HOLDS_GIL}, where a tensor is a size, an index or a number",
+        _TORCH,
+        FIRST_TPU_GROUP,
+        "_core.reads:in_scalars",
+    ),
+    Patch(
+        "a storage's copy_ and _write_file",
+        f"{_HOLDS_GIL}, in torch.save and pickle",
+        _TORCH,
+        FIRST_TPU_GROUP,
+        "_core.reads:in_storages",
+    ),
+    Patch(
+        "Tensor.numpy, torch.asarray",
+        _HOLDS_GIL,
+        _TORCH,
+        FIRST_TPU_GROUP,
+        "_core.reads:in_conversions",
     ),
     Patch(
         "Python's warning filters",

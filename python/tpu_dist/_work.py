@@ -1,15 +1,16 @@
 """`torch.distributed.Work` for our calls, and the futures behind `get_future`."""
 
-import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from tpu_dist import _backlog, _compat, _native
+from tpu_dist import _backlog, _callbacks, _compat, _native, _threads
+from tpu_dist._errors import CollectiveTimeoutError
+from tpu_dist._regions import state
 
 _local = threading.local()
 
@@ -28,28 +29,42 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        parts: Sequence["_native.Work | Work"] = (),
+        parts: Sequence["_native.Work | Work | Postponed"] = (),
         results: list[torch.Tensor] | None = None,
         call: _backlog.Call | None = None,
         on_device: bool = False,
-        is_message: bool = False,
+        orders: Iterable[_callbacks.Order] = (),
+        covers: _backlog.Backlog | None = None,
     ) -> None:
+        """It has `orders` unless it holds a message. A barrier `covers` its group's earlier calls."""
         super().__init__()
         self._parts, self._results, self._call = parts, results or [], call
-        self._on_device, self._is_message = on_device, is_message
+        self._on_device, self._orders, self._covers = on_device, orders, covers
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
+    def _lands_on_tpu(self) -> bool:
+        parts = (part for part in self._parts if isinstance(part, Work))
+        return bool(self._call and self._call.precedes_regions) or any(part._lands_on_tpu() for part in parts)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if state.depth and self._lands_on_tpu():
+            with _callbacks.cutting_region():
+                return self.wait(timeout)
         for part in self._parts:
-            if isinstance(part, Work):
+            if isinstance(part, Work | Postponed):
                 part.wait(timeout)
             else:
                 part.wait(seconds(timeout))
         if self._call is not None:
             self._call.finish()
         if _backlog.pending:
-            _backlog.land()
+            _backlog.land() if self._covers is None else self._covers.land_all()
         return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
 
     def is_done(self) -> bool:
         return all(part.is_done() for part in self._parts) and (self._call is None or self._call.is_done())
@@ -91,46 +106,85 @@ class Work(dist.Work):
         if self._future is None:
             settled: torch.futures.Future[Any] = torch.futures.Future()
             self._future = _compat.failable(settled)
+            origin = _callbacks.Origin(frozenset(self._orders), self._lands_on_tpu())
+            _callbacks.origins[self._future] = origin
             # On the device, results may be used at once. A callback that waits for a further call must not
             # need the thread that it is running on.
-            if self._on_device or self.is_done() or getattr(_local, "settles", False):
+            is_in_callback = getattr(_local, "settles", False) or (self._orders and _threads.is_deputy())
+            cuts_region = state.depth and origin.lands_on_tpu
+            if self._on_device or is_in_callback or (self.is_done() and not cuts_region):
                 self._settle(settled)
             else:
-                (_message_settlers if self._is_message else _settlers).submit(lambda: self._settle(settled))
+                (_settlers if self._orders else _message_settlers).submit(lambda: self._settle_apart(settled))
         return self._future
+
+    def _settle_apart(self, future: torch.futures.Future[Any]) -> None:
+        _local.settles = True
+        self._settle(future)
 
     def _settle(self, future: torch.futures.Future[Any]) -> None:
         error = self.failure()
         future.set_result(self._results if error is None else error)
 
 
+class Postponed:
+    """An asynchronous collective that is made once the callbacks before it have run."""
+
+    def __init__(
+        self,
+        name: str,
+        orders: Iterable[_callbacks.Order],
+        storages: Iterable[int],
+        make: Callable[[], Work | None],
+    ) -> None:
+        self._name, self._work = name, Work()
+        self._error: Exception | None = None
+
+        def task(_step: _callbacks.Step) -> None:
+            try:
+                self._work = make() or self._work
+            except Exception as error:
+                self._error = error
+
+        self._step = _callbacks.Step(orders, task, storages)
+
+    def wait(self, timeout: timedelta | None) -> None:
+        if not self._step.ended.wait(seconds(timeout)):
+            raise CollectiveTimeoutError(
+                f"{self._name} timed out after {seconds(timeout)}s: it follows the callback of an earlier "
+                "call's future, which has not run to its end"
+            )
+        if self._error is not None:
+            raise self._error
+        self._work.wait(timeout)
+
+    def is_done(self) -> bool:
+        return self._step.ended.is_set() and self._work.is_done()
+
+    def peer(self) -> int | None:
+        return None
+
+
+def wait_at_synchronize() -> None:
+    """With NCCL, waiting for the device is a wait for every call too."""
+
+    def synchronize(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not _threads.is_deputy():
+            steps = list(_callbacks.unfinished)
+            _callbacks.wait_for(step for step in steps if not all(on_cpu for _, on_cpu in step.orders))
+        _backlog.finish_on_tpu()
+        original(*args, **kwargs)
+
+    from tpu_dist._core import seams
+
+    _compat.wrap(torch._C, "_accelerator_synchronizeDevice")(synchronize)
+    _compat.wrap(seams.streams, "synchronize")(synchronize)
+
+
 _UNUSED: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
 
 
-class _Settlers:
-    """Threads that complete futures, which needs the GIL. The calls themselves finish without them.
-
-    Each waits for one call. They are daemons, unlike those of a `ThreadPoolExecutor`, so that a receive that
-    stays open does not hold up the exit.
-    """
-
-    def __init__(self, most: int) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._room = threading.Semaphore(most)
-
-    def submit(self, task: Callable[[], None]) -> None:
-        self._tasks.put(task)
-        if not self._idle.acquire(blocking=False) and self._room.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="tpu-dist-future", daemon=True).start()
-
-    def _serve(self) -> None:
-        _local.settles = True
-        while True:
-            self._tasks.get()()
-            self._idle.release()
-
-
-_settlers = _Settlers(32)
-_message_settlers = _Settlers(1024)
+_settlers = _threads.Pool("tpu-dist-future", 32)
+"""Each waits for one call, and completes its future, which needs the GIL. The calls finish without them."""
+_message_settlers = _threads.Pool("tpu-dist-future", 1024)
 """Collectives end in order, but any receive may stay open while later ones end."""

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from tpu_dist import _backlog, _environment, _native, _threads
+from tpu_dist import _backlog, _environment, _exit_code, _native, _threads
 from tpu_dist._errors import ArgumentError, DistBackendError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 _native.skip_frames_under(
     [os.path.dirname(torch.__file__) + suffix for suffix in ("/", "_tpu/")]
-    + [os.path.dirname(__file__) + "/", "<eval_with_key>", "<frozen"]
+    + [os.path.dirname(__file__) + "/", threading.__file__, "<eval_with_key>", "<frozen"]
 )
 
 current: "World | None" = None
@@ -43,12 +44,6 @@ def is_job(rank: int, size: int) -> bool:
     return all(
         os.environ.get(name, "").strip() == str(own) for name, own in (("RANK", rank), ("WORLD_SIZE", size))
     )
-
-
-def is_failing() -> bool:
-    """Whether an exception is ending the program, or being handled. Its calls may never be matched."""
-    error = sys.exception() or getattr(sys, "last_value", None)
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 class World:
@@ -158,16 +153,16 @@ def leave_at_exit() -> None:
 
 def _leave() -> None:
     """Finishes what is pending and says goodbye, so that the other ranks can tell an exit from a crash."""
-    error = getattr(sys, "last_value", None)
+    error, has_failed = getattr(sys, "last_value", None), _exit_code.has_failed()
     for world in [world for world in _open if world._pid == os.getpid()]:
         if error is not None and world is current and "TPU_DIST_FLIGHT_DIR" in os.environ:
             # The user has an error to read already, and the full disk may be its cause.
             with contextlib.suppress(DistBackendError):
                 world.native.save_flight_record(None, f"{type(error).__name__}: {error}")
-        for finish in list(world.finishers) if error is None else ():
+        for finish in () if has_failed else list(world.finishers):
             finish()
         # The deadlines still hold here, which they would not in the core's own shutdown.
-        if world.executor is not None and error is None:
+        if world.executor is not None and not has_failed:
             world.executor.drain()
         # The core's shutdown, which runs later, would call a barrier on a default group left standing.
         if world is current and dist.is_initialized():

@@ -1,11 +1,14 @@
 """The collectives of this thread's open `spmd_safe` region, which the core has yet to launch."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 import torch
 
 from tpu_dist import _native
 from tpu_dist._core import events, seams
+from tpu_dist._regions import guard, open_in, state
 
 
 class _Region(threading.local):
@@ -29,3 +32,40 @@ def flush() -> None:
         region.world.dump_module("fused", seams.sync.computation_mlir(*results))
     seams.sync.synchronize(results, wait=False)
     events.record(*(event for event, _ in launches))
+
+
+def cut() -> None:
+    """Launches all that is deferred, so that nothing before this point is fused with anything after it."""
+    flush()
+    seams.sync.synchronize(None, wait=False)
+
+
+def hold_rings(world: _native.World | None) -> None:
+    if world is not None:
+        world.open_region()
+        region.world = world
+
+
+def release_rings() -> None:
+    world, region.world = region.world, None
+    if world is not None:
+        world.close_region()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Cuts the open region in two, around work that differs between ranks. Its promise of lockstep holds."""
+    cut()
+    before = state.depth, state.lockstep
+    state.depth, state.lockstep = 0, True
+    world = region.world
+    release_rings()
+    open_in.discard(threading.get_ident())
+    try:
+        yield
+    finally:
+        state.depth, state.lockstep = before
+        hold_rings(world)
+        with guard:
+            open_in.add(threading.get_ident())
+        cut()

@@ -13,8 +13,9 @@ import torch
 
 from tpu_dist._core import deferred, events, seams, witnesses
 from tpu_dist._errors import DistBackendError
+from tpu_dist._native import lower_copy
 from tpu_dist._regions import guard, open_in, state
-from tpu_dist._tensors import fresh_copy
+from tpu_dist._tensors import _bits, fresh_copy
 
 _KERNEL = "tpu_dist_collective"
 _finished = False
@@ -45,16 +46,6 @@ def custom_layout(tensor: torch.Tensor) -> Any:
     is_materialized, get_layout = _layout_questions()
     layout = is_materialized(tensor) and get_layout(tensor)
     return layout if layout and layout != _default_layout(tensor.dtype, tensor.shape) else None
-
-
-def is_bounded(tensor: torch.Tensor) -> bool:
-    """Whether the core's `mark_dynamic` has made its buffer larger than its shape.
-
-    Asking launches what is deferred. So it is done only in a program that has imported that function, and
-    never in a region, which that would cut.
-    """
-    may_be = "torch_tpu._internal.dynamism" in sys.modules and not state.depth and tensor.numel()
-    return bool(may_be and seams.dynamism.get_dynamism_info(tensor))
 
 
 class Program:
@@ -105,6 +96,33 @@ class Program:
             self._runner = self._compile(inputs)
         # PJRT checks only an argument's size, so the module would take another layout for its own.
         return list(self._runner([fresh_copy(each) if custom_layout(each) else each for each in inputs]))
+
+
+@functools.lru_cache(maxsize=1024)
+def copier(dtype: torch.dtype, shape: torch.Size) -> Program:
+    """Copies a tensor's bits into a new buffer."""
+    program = Program(*lower_copy(str(dtype).removeprefix("torch."), shape))
+    program.needs_witness = False
+    return program
+
+
+def is_bounded(tensor: torch.Tensor) -> bool:
+    """Whether the core's `mark_dynamic` has made its buffer larger than its shape. Only a program that has
+    imported that function pays for the question."""
+    if "torch_tpu._internal.dynamism" not in sys.modules or not tensor.numel():
+        return False
+    if not state.depth:
+        return bool(seams.dynamism.get_dynamism_info(tensor))
+    # That would launch what is deferred, and so cut the region. But the core refuses a bounded operand as it
+    # writes a kernel's module, and never launches a kernel whose result is unused.
+    flags = _bits((tensor if tensor._base is None else tensor._base).data).logical_not()
+    try:
+        seams.sync.computation_mlir(*copier(flags.dtype, flags.shape).call([flags]))
+    except RuntimeError:
+        # This raises if the fault lies in what came before.
+        seams.sync.computation_mlir(flags)
+        return True
+    return False
 
 
 def note_witness(witness: torch.Tensor) -> None:

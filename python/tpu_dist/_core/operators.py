@@ -118,7 +118,7 @@ def run_agreed(
 
     if graph is None or any(map(executor.is_bounded, inputs)):
         return None
-    backend.prepare()
+    backend.prepare_graph()
     graph.note_site()
     return device.run_graph(graph, [backend.native], backend.promise(), launch)
 

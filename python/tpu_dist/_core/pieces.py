@@ -132,7 +132,7 @@ class Split(_CoresSplit):  # type: ignore[misc]
         backends = [backend for backend in found if backend is not None]
         if len(backends) < len(found) or all(len(each.members) in (1, each.world.size) for each in backends):
             return self._pieces(*boxed)
-        backends[0].prepare()
+        backends[0].prepare_graph()
         self._graph = self._graph or _native.Graph(self._listing, len(self._listing))
         natives, promise = [backend.native for backend in backends], _promise(backends)
         return backends[0].world.device.run_split(self._graph, natives, promise, lambda: self._pieces(*boxed))
@@ -315,7 +315,7 @@ class Fusable(_Artifact):  # type: ignore[misc]
             return variant, None
         deferred.flush()
         for backend in backends:
-            backend.prepare()
+            backend.prepare_graph()
         natives = [backend.native for backend in backends]
         results = backends[0].world.device.run_graph(variant.graph, natives, _promise(backends), run_fused)
         if results is None:

@@ -1,46 +1,10 @@
 """Eager `spmd_safe` regions, in which the core defers our collectives and fuses them with the rest."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
-from tpu_dist import _backlog, _world
-from tpu_dist._core import seams
-from tpu_dist._core.deferred import flush, region
+from tpu_dist import _backlog, _callbacks, _threads, _world
+from tpu_dist._core import deferred, seams
 from tpu_dist._regions import guard, open_in, state
-
-
-def _cut() -> None:
-    """Launches all that is deferred, so that nothing before this point is fused with anything after it."""
-    flush()
-    seams.sync.synchronize(None, wait=False)
-
-
-def _hold_rings() -> None:
-    if (world := _world.current) is not None:
-        world.native.open_region()
-        region.world = world.native
-
-
-def _release_rings() -> None:
-    world, region.world = region.world, None
-    if world is not None:
-        world.close_region()
-
-
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Cuts the open region in two, around work that differs between ranks. Its promise of lockstep holds."""
-    _cut()
-    before = state.depth, state.lockstep
-    state.depth, state.lockstep = 0, True
-    _release_rings()
-    try:
-        yield
-    finally:
-        state.depth, state.lockstep = before
-        _hold_rings()
-        _cut()
 
 
 def take_over() -> None:
@@ -53,10 +17,12 @@ def take_over() -> None:
     def enter() -> None:
         if state.depth or _world.current is not None:
             if not state.depth:
-                _hold_rings()
+                # A callback's operations would cut the region on the ranks where it is late.
+                _callbacks.wait_for(_callbacks.ahead_of([(_threads.acting(), False)]))
+                deferred.hold_rings(_world.current.native if _world.current else None)
                 with guard:
                     open_in.add(threading.get_ident())
-                _cut()
+                deferred.cut()
                 seams.modes._push_eager_mode(seams.modes.DEFER_AND_FUSE)
             state.depth += 1
         cores_enter()
@@ -68,11 +34,11 @@ def take_over() -> None:
             state.depth -= 1
             if not state.depth:
                 try:
-                    _cut()
+                    deferred.cut()
                 finally:
                     seams.modes._pop_eager_mode()
                     open_in.discard(threading.get_ident())
-                    _release_rings()
+                    deferred.release_rings()
                 if _backlog.pending:
                     _backlog.land()
 

@@ -74,6 +74,7 @@ modes = _Seam(
 kernels = _Seam(
     "_internal.pallas.tpu_torch_pallas", "register_custom_kernel lookup_custom_kernel call_custom_kernel"
 )
+streams = _Seam("_internal.stream.streams", "synchronize")
 sync = _Seam("_internal.sync.sync", "synchronize is_materialized computation_mlir")
 hardware = _Seam(
     "_internal.utils.hardware", "get_tpu_device_count get_tpu_device_name get_hbm_bytes_per_device"

@@ -6,7 +6,6 @@ ranks.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tpu_dist._core import executor, seams
-from tpu_dist._native import count_staged, lower_copy
+from tpu_dist._native import count_staged
 from tpu_dist._tensors import fresh_copy
 
 _knows_the_devices = False
@@ -94,13 +93,8 @@ def hold(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return held
 
 
-@functools.lru_cache(maxsize=1024)
-def _copier(dtype: torch.dtype, shape: torch.Size) -> executor.Program:
-    return Transfers.compile(*lower_copy(str(dtype).removeprefix("torch."), shape))
-
-
 def hold_to_send(tensor: torch.Tensor) -> torch.Tensor:
     """The same, as a buffer of exactly its type. The core frees its copy of a view before that is sent."""
     (held,) = hold([tensor])
     is_view = seams.mlir.get_device_layout_if_materialized(held) is None
-    return _copier(held.dtype, held.shape).launch([held])[0] if is_view else held
+    return executor.copier(held.dtype, held.shape).launch([held])[0] if is_view else held

@@ -1,0 +1,64 @@
+//! Keeps Python's main thread out of torch for a moment, while another thread writes a view.
+//!
+//! torch lets go of the GIL inside an operation, so holding that is not enough. Instead the main thread is given a
+//! pending call, which stops it between two bytecodes. Once it is asleep, it is either there or in some wait, and it
+//! meets the pending call before it can start another operation.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::RwLock;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+/// The longest that either thread waits for the other, which might be waiting for it in turn.
+const MOST: Duration = Duration::from_secs(10);
+/// One look could catch the thread at a contended lock inside an operation.
+const LOOKS: u32 = 4;
+const BETWEEN_LOOKS: Duration = Duration::from_micros(500);
+
+/// Held for reading by each thread that needs the main one stopped.
+static GATE: RwLock<()> = RwLock::new(());
+/// Python has room for few pending calls, and a main thread that sleeps takes none.
+static IS_PENDING: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn stop_at_gate(process: *mut c_void) -> c_int {
+    IS_PENDING.store(false, Ordering::Relaxed);
+    // A forked child inherits the call, but not the thread that would open the gate.
+    if process.addr() == std::process::id() as usize {
+        Python::try_attach(|py| py.detach(|| drop(GATE.try_write_for(MOST))));
+    }
+    0
+}
+
+fn is_running(thread: u32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_name, fields)| fields.starts_with(['R', 'D']))
+}
+
+/// Calls `body` while the main thread, whose native id is `thread`, is stopped or asleep.
+#[pyfunction]
+pub fn while_main_thread_rests(thread: u32, body: Bound<PyAny>) -> PyResult<Py<PyAny>> {
+    let py = body.py();
+    let _closed = loop {
+        match GATE.try_read_recursive() {
+            Some(closed) => break closed,
+            None => py.detach(std::thread::yield_now),
+        }
+    };
+    if !IS_PENDING.swap(true, Ordering::Relaxed) {
+        let process = std::ptr::without_provenance_mut(std::process::id() as usize);
+        // SAFETY: the function takes its argument for a number, and Python never unloads an extension.
+        let refused = unsafe { ffi::Py_AddPendingCall(Some(stop_at_gate), process) } != 0;
+        IS_PENDING.store(!refused, Ordering::Relaxed);
+    }
+    py.detach(|| {
+        let (start, mut asleep) = (Instant::now(), 0);
+        while asleep < LOOKS && start.elapsed() < MOST {
+            std::thread::sleep(BETWEEN_LOOKS);
+            asleep = if is_running(thread) { 0 } else { asleep + 1 };
+        }
+    });
+    body.call0().map(Bound::unbind)
+}

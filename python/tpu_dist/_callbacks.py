@@ -1,0 +1,168 @@
+"""Keeps the order of collectives that futures' callbacks make.
+
+With NCCL a collective's future is complete at once, so a callback runs where it is added, and its calls come
+before the program's next one. Ours may be complete on one rank and not yet on another. So a callback that
+cannot run at once becomes a *step*, which runs on a thread in its turn, and so does each later asynchronous
+collective that must follow it. Any other call waits for those steps.
+
+An *order* is a group or a thread, with a kind of tensor. A step follows the earlier steps of its orders.
+"""
+
+import contextlib
+import dataclasses
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from tpu_dist import _compat, _native, _threads
+from tpu_dist._regions import promised, state
+
+Order = tuple[Hashable, bool]
+"""The group or thread, and whether the tensors are on the CPU."""
+Future = torch.futures.Future[Any]
+
+unfinished: dict["Step", None] = {}
+_last: dict[Order, "Step"] = {}
+_lock = threading.RLock()
+_runners = _threads.Pool("tpu-dist-callback", 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a future stands for."""
+
+    orders: frozenset[Order]
+    """Those of its collectives. A message has none, since a receive may stay open while later calls end."""
+    lands_on_tpu: bool
+    """It is complete once `tpu` tensors have been written, by a call from outside any eager region."""
+
+
+origins: weakref.WeakKeyDictionary[Future, Origin] = weakref.WeakKeyDictionary()
+
+
+def _with_this_thread(orders: Iterable[Order]) -> set[Order]:
+    return {each for order in orders for each in (order, (_threads.acting(), order[1]))}
+
+
+def ahead_of(orders: Iterable[Order]) -> list["Step"]:
+    """The steps that this thread's next call must follow. A step's own calls are in their place already."""
+    if _threads.is_deputy():
+        return []
+    return [step for order in _with_this_thread(orders) if (step := _last.get(order))]
+
+
+def wait_for(steps: Iterable["Step"], timeout: float | None = None) -> None:
+    for step in list(steps):
+        step.ended.wait(timeout)
+
+
+class Step:
+    def __init__(
+        self, orders: Iterable[Order], task: Callable[["Step"], None], storages: Iterable[int] = ()
+    ) -> None:
+        """`task` runs as if this thread ran it now. `storages` are those that it is known to use."""
+        self.ended, self.storages = threading.Event(), set(storages)
+        self.orders, thread = _with_this_thread(orders), _threads.acting()
+        site, lockstep = _native.call_site(), state.lockstep
+        inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+        def run() -> None:
+            try:
+                wait_for(earlier)
+                earlier.clear()
+                _native.assume_site(site)
+                with (
+                    _threads.deputy_of(thread),
+                    promised(lockstep),
+                    torch.inference_mode(inference),
+                    torch.set_grad_enabled(grad),
+                ):
+                    task(self)
+            finally:
+                self.end()
+
+        with _lock:
+            earlier = ahead_of(self.orders)
+            _last.update(dict.fromkeys(self.orders, self))
+            unfinished[self] = None
+            _runners.submit(run)
+
+    def end(self) -> None:
+        with _lock:
+            for order in [order for order in self.orders if _last.get(order) is self]:
+                del _last[order]
+            unfinished.pop(self, None)
+        self.ended.set()
+
+
+@contextlib.contextmanager
+def cutting_region() -> Iterator[None]:
+    """For a wait inside a region, whose result some ranks may have written before it and others not."""
+    from tpu_dist._core import deferred
+
+    with deferred.suspended():
+        yield
+
+
+def _await(future: Future) -> None:
+    # Its callbacks get the error.
+    with contextlib.suppress(Exception):
+        future.wait()
+
+
+def _add(torchs: Callable[..., Any], future: Future, callback: Callable[[Future], Any]) -> Any:
+    origin = origins.get(future)
+    if origin is None or not origin.orders:
+        return torchs(future, callback)
+    earlier = ahead_of(origin.orders)
+    if state.depth or _threads.is_deputy() or (future.done() and not earlier):
+        wait_for(earlier)
+        _await(future)
+        chained = torchs(future, callback)
+    else:
+        turn: Future = torch.futures.Future()
+
+        def in_turn(given: Future) -> Any:
+            try:
+                return callback(future)
+            finally:
+                # Whoever sees the chained future complete must find the step gone.
+                given.value().end()
+
+        def task(step: Step) -> None:
+            _await(future)
+            turn.set_result(step)
+
+        chained = torchs(turn, in_turn)
+        Step(origin.orders, task)
+    if chained is not None:
+        origins[chained] = origin
+    return chained
+
+
+def _ask(torchs: Callable[[Future], Any], future: Future) -> Any:
+    if not (state.depth and (origin := origins.get(future)) and origin.lands_on_tpu):
+        return torchs(future)
+    with cutting_region():
+        # A thread that waits to write the result needs a moment to find the region open to it.
+        time.sleep(0 if future.done() else 0.005)
+        return torchs(future)
+
+
+def take_over_futures() -> None:
+    """The futures of other backends, and the program's own, are left as they are."""
+    for name, method in (("then", _add), ("add_done_callback", _add), ("wait", _ask), ("done", _ask)):
+        _compat.wrap(torch._C.Future, name)(method)
+
+    @_compat.wrap(torch._C, "_collect_all")
+    def collect_all(torchs: Callable[[list[Future]], Future], futures: list[Future]) -> Future:
+        collected = torchs(futures)
+        if ours := [origin for future in futures if (origin := origins.get(future))]:
+            are_collectives = len(ours) == len(futures) and all(origin.orders for origin in ours)
+            orders = frozenset(order for origin in ours if are_collectives for order in origin.orders)
+            origins[collected] = Origin(orders, any(origin.lands_on_tpu for origin in ours))
+        return collected
