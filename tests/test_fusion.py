@@ -1,6 +1,7 @@
 """Skinny and fused modules: eager, in `spmd_safe`, and under `torch.compile`."""
 
 import contextlib
+import importlib
 import importlib.metadata
 import time
 import warnings
@@ -78,6 +79,19 @@ def bounded_in_a_region(folder):
             dist.all_reduce(sums := x.tanh().sum(0))
             dist.all_reduce(sums := sums.sin())
         torch.testing.assert_close(sums.cpu(), 4 * sum(data(each).tanh().sum(0) for each in range(4)).sin())
+
+
+def unmarked_in_a_region():
+    importlib.import_module("torch_tpu._internal.dynamism")
+    x = data(0).to("tpu")
+    with tpu_dist.spmd_safe():
+        for _ in range(100):
+            dist.all_reduce(x := x / 4)
+    torch.testing.assert_close(x.cpu(), data(0))
+
+
+def test_a_region_takes_no_plain_tensor_for_a_bounded_one(ranks):
+    ranks.run(unmarked_in_a_region)
 
 
 def test_a_region_refuses_a_bounded_tensor_and_still_fuses_what_is_made_of_one(ranks, tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -135,11 +136,71 @@ def calls_from_callbacks(device, how):
             assert torch.equal(x.cpu(), twice * total(size, members=TRIO, shape=(size,))), size
 
 
-@pytest.mark.parametrize(
-    "how", ["then", "add_done_callback", "collect_all", "nested", "another group", "another thread"]
-)
+@pytest.mark.parametrize("how", ["then", "add_done_callback", "collect_all", "nested", "another thread"])
 def test_a_callbacks_calls_come_where_it_was_added_and_nobody_waits_for_it(ranks, device, how):
     ranks.run(calls_from_callbacks, device, how, timeout=60)
+
+
+def test_on_the_device_that_holds_across_groups(ranks):
+    ranks.run(calls_from_callbacks, "tpu", "another group", timeout=60)
+
+
+def passes_a_callback():
+    """Rank 1 makes its part of the pair's calls only after a call on another group, and a message."""
+    with fresh_world(20) as rank:
+        pair, other = dist.new_group([0, 1]), dist.new_group([0, 1])
+        if rank > 1:
+            return
+        x, y, flat = data(rank), data(rank, 1), data(rank, 2, shape=(10,))
+        dist.all_reduce(torch.ones(5), group=pair)
+        if rank == 1:
+            dist.all_reduce(y, group=other)
+            dist.recv(flat[5:], 0, pair)
+        dist.all_reduce(x, group=pair, async_op=True).get_future().then(lambda _: 0)
+        work = dist.all_reduce(flat[:5], group=pair, async_op=True)
+        if rank == 0:
+            dist.all_reduce(y, group=other)
+            dist.send(flat[5:], 1, pair)
+        work.wait()
+        assert torch.equal(x, total(members=[0, 1])) and torch.equal(y, total(1, members=[0, 1]))
+        assert torch.equal(flat[:5], total(2, members=[0, 1], shape=(10,))[:5])
+        assert torch.equal(flat[5:], data(0, 2, shape=(10,))[5:])
+
+
+def test_a_callback_holds_back_no_other_group_on_the_cpu_and_no_message_of_other_memory(ranks):
+    ranks.run(passes_a_callback, timeout=60)
+
+
+def waits_for_a_stuck_callback():
+    with fresh_world(20) as rank:
+        pair, release, lock = dist.new_group([0, 1]), hold_back(1), threading.Lock()
+        if rank < 2:
+            with lock:
+                future = dist.all_reduce(data(rank), group=pair, async_op=True).get_future()
+                if rank == 0:
+                    dist.set_timeout(timedelta(seconds=2), pair)
+                    future.then(lambda _: lock.acquire())
+                    release()
+                    with pytest.raises(tpu_dist.CollectiveTimeoutError, match=r"callback .* at test_futures"):
+                        dist.all_reduce(data(rank), group=pair)
+        elif rank == 2:
+            release()
+
+
+def test_a_call_behind_a_callback_that_never_returns_times_out(ranks):
+    ranks.run(waits_for_a_stuck_callback, timeout=60)
+
+
+def others_work():
+    class Theirs(dist.Work):
+        pass
+
+    with pytest.raises(RuntimeError, match="getFuture not implemented"):
+        Theirs().get_future()
+
+
+def test_another_backends_work_keeps_torchs_error(ranks):
+    ranks.run(others_work)
 
 
 def behind_a_callback():
@@ -271,9 +332,15 @@ def writes_beside_a_view(dtype):
     return lost
 
 
+def writes_on_a_thread(dtype):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(writes_beside_a_view, dtype).result()
+
+
+@pytest.mark.parametrize("program", [writes_beside_a_view, writes_on_a_thread])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_futures_view_and_the_programs_writes_beside_it_both_last(ranks, dtype):
-    assert ranks.run(writes_beside_a_view, dtype) == [0] * 4
+def test_a_futures_view_and_the_programs_writes_beside_it_both_last(ranks, program, dtype):
+    assert ranks.run(program, dtype) == [0] * 4
 
 
 def a_future_ends_during_a_region(waits_inside):
@@ -298,3 +365,27 @@ def a_future_ends_during_a_region(waits_inside):
 @pytest.mark.parametrize("waits_inside", [False, True])
 def test_a_future_does_not_cut_a_region_on_one_rank(ranks, waits_inside):
     ranks.run(a_future_ends_during_a_region, waits_inside, timeout=60)
+
+
+def a_region_waits_for_a_call_behind_a_callback():
+    with fresh_world(20) as rank:
+        group, release = dist.new_group(TRIO), hold_back(2)
+        x, y, z = (data(rank, step).to("tpu") for step in range(3))
+        if rank < 3:
+            work = dist.all_reduce(x, group=group, async_op=True)
+            if rank == 2:
+                work.wait()
+                time.sleep(0.5)
+            work.get_future().then(lambda _: 0)
+            future = dist.all_reduce(y, group=group, async_op=True).get_future()
+            release()
+        with tpu_dist.spmd_safe():
+            if rank < 3:
+                future.wait()
+            dist.all_reduce(z := z + 1)
+        assert torch.equal(z.cpu(), total(2) + 4)
+        assert rank == 3 or torch.equal(y.cpu(), total(1, members=TRIO))
+
+
+def test_a_region_can_wait_for_a_call_behind_a_callback(ranks):
+    ranks.run(a_region_waits_for_a_call_behind_a_callback, timeout=60)

@@ -88,6 +88,9 @@ def numbers_of_every_type():
         torch.ones(2).to("tpu").item()
     with pytest.raises(TypeError, match="convert tpu"):
         torch.ones(2).to("tpu").numpy()
+    with torch.device("tpu"):
+        assert torch.asarray([1.0]).device.type == "tpu"
+    assert torch.compile(lambda x: torch.asarray(x) + 1, backend="eager", fullgraph=True)(torch.ones(1)) == 2
 
 
 def test_reads_give_what_they_give_on_the_cpu(ranks):

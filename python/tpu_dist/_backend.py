@@ -26,7 +26,6 @@ from tpu_dist._errors import ArgumentError, CollectiveTimeoutError, DistBackendE
 from tpu_dist._operands import Operands, Side, Sides, each
 from tpu_dist._profiling import Span
 from tpu_dist._regions import state
-from tpu_dist._tensors import storage_id
 from tpu_dist._work import Postponed, Work, seconds
 
 Request = tuple[str, str | None, float, int, float | None, tuple[list[int], list[int]] | None]
@@ -70,7 +69,8 @@ class Backend(C10dBackend):
         self.follows_a_fault = False
         """It was shrunk from a group whose calls could not be left to finish."""
         self.backlog = _backlog.Backlog()
-        self._orders: list[_callbacks.Order] = [(self.backlog, False), (self.backlog, True)]
+        self._ordered = _callbacks.Group(timeout.total_seconds())
+        self._orders: list[_callbacks.Order] = [(self._ordered, False), (self._ordered, True)]
         """For `tpu` tensors and for CPU ones."""
         self.label = name
         self.is_default = False
@@ -105,7 +105,10 @@ class Backend(C10dBackend):
     def _postpone(self, request: Request, sides: Sides) -> Work:
         orders, outputs = self._orders_of(sides), list(each(sides[1]))
         used = [
-            storage_id(tensor) for tensor in (*each(sides[0]), *outputs) if tensor.layout is torch.strided
+            (tensor, bool(index))
+            for index, side in enumerate(sides)
+            for tensor in each(side)
+            if tensor.layout is torch.strided
         ]
         call = Postponed(request[0], orders, used, lambda: self.run(request, sides, wait=False))
         return Work([call], outputs, orders=orders)
@@ -245,8 +248,8 @@ class Backend(C10dBackend):
         name, (tensor,) = "send" if sending else "recv", _only(tensors)
         inputs, outputs = ([tensor], []) if sending else ([], [tensor])
         if _callbacks.unfinished and tensor.layout is torch.strided and not _threads.is_deputy():
-            steps = [step for step in list(_callbacks.unfinished) if storage_id(tensor) in step.storages]
-            _callbacks.wait_for(step for step in steps if not step.orders.isdisjoint(self._orders))
+            steps = [step for step in list(_callbacks.unfinished) if not step.orders.isdisjoint(self._orders)]
+            _callbacks.wait_for(step for step in steps if _backlog.conflicts(step.uses, tensor, not sending))
         if _backlog.pending:
             self.backlog.make_way(name, inputs, outputs, in_batch=self._coalesced is not None)
         device = self.world.device if self.world.is_started and not tensor.is_cpu else None
@@ -387,7 +390,7 @@ class Backend(C10dBackend):
 
     def finish(self) -> None:
         """Waits for the calls that are under way."""
-        _callbacks.wait_for(_callbacks.ahead_of(self._orders), self._options._timeout.total_seconds())
+        _callbacks.wait_for(_callbacks.ahead_of(self._orders))
         self.native.finish()
         if self.world.executor is not None and not self.native.is_broken():
             from tpu_dist._core import capacity
@@ -412,6 +415,7 @@ class Backend(C10dBackend):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._options._timeout = timeout
+        self._ordered.timeout = timeout.total_seconds()
         self.native.set_timeout(timeout.total_seconds())
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:

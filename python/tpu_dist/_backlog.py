@@ -51,6 +51,14 @@ def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     return max(one.start, other.start) < min(one.stop, other.stop)
 
 
+def conflicts(uses: Iterable[tuple[torch.Tensor, bool]], tensor: torch.Tensor, writes: bool) -> bool:
+    """Whether a use of `tensor` must follow those earlier ones, which say whether they write."""
+    return any(
+        (writes or wrote) and storage_id(other) == storage_id(tensor) and _may_overlap(tensor, other)
+        for other, wrote in uses
+    )
+
+
 class Call:
     def __init__(
         self,
@@ -93,7 +101,9 @@ class Call:
         while True:
             with _lock, guard:
                 is_held = (
-                    self.precedes_regions and open_in - {threading.get_ident()} and _threads.is_beside_main()
+                    self.precedes_regions
+                    and open_in - {threading.get_ident()}
+                    and _threads.is_beside(threading.main_thread())
                 )
                 if not is_held or time.monotonic() > deadline:
                     return land(self)

@@ -5,7 +5,8 @@ before the program's next one. Ours may be complete on one rank and not yet on a
 cannot run at once becomes a *step*, which runs on a thread in its turn, and so does each later asynchronous
 collective that must follow it. Any other call waits for those steps.
 
-An *order* is a group or a thread, with a kind of tensor. A step follows the earlier steps of its orders.
+An *order* is a group's calls on one kind of tensor, or a thread's on `tpu` tensors, which share one device.
+A step follows the earlier steps of its orders.
 """
 
 import contextlib
@@ -13,16 +14,24 @@ import dataclasses
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from tpu_dist import _compat, _native, _threads
+from tpu_dist import _backlog, _compat, _native, _threads
+from tpu_dist._errors import CollectiveTimeoutError
 from tpu_dist._regions import promised, state
 
-Order = tuple[Hashable, bool]
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    timeout: float
+
+
+Order = tuple[Group | threading.Thread, bool]
 """The group or thread, and whether the tensors are on the CPU."""
+
 Future = torch.futures.Future[Any]
 
 unfinished: dict["Step", None] = {}
@@ -37,44 +46,59 @@ class Origin:
 
     orders: frozenset[Order]
     """Those of its collectives. A message has none, since a receive may stay open while later calls end."""
-    lands_on_tpu: bool
-    """It is complete once `tpu` tensors have been written, by a call from outside any eager region."""
+    lands_on_tpu: Callable[[], bool]
+    """Whether it waits for `tpu` tensors to be written, by a call from outside any eager region."""
 
 
 origins: weakref.WeakKeyDictionary[Future, Origin] = weakref.WeakKeyDictionary()
 
 
-def _with_this_thread(orders: Iterable[Order]) -> set[Order]:
-    return {each for order in orders for each in (order, (_threads.acting(), order[1]))}
+def _with_this_thread(orders: Collection[Order]) -> set[Order]:
+    return {*orders, *((_threads.acting(), False) for _, on_cpu in orders if not on_cpu)}
 
 
-def ahead_of(orders: Iterable[Order]) -> list["Step"]:
+def ahead_of(orders: Collection[Order]) -> list["Step"]:
     """The steps that this thread's next call must follow. A step's own calls are in their place already."""
     if _threads.is_deputy():
         return []
     return [step for order in _with_this_thread(orders) if (step := _last.get(order))]
 
 
-def wait_for(steps: Iterable["Step"], timeout: float | None = None) -> None:
+def wait_for(steps: Iterable["Step"]) -> None:
+    """A step's calls have their own timeouts, which say more. This one is for a callback that is stuck."""
+    start = time.monotonic()
     for step in list(steps):
-        step.ended.wait(timeout)
+        while not step.ended.wait(0.25):
+            for other in list(unfinished):
+                if other.began and time.monotonic() - max(start, other.began) > 1.5 * other.timeout:
+                    raise CollectiveTimeoutError(
+                        f"timed out after {other.timeout:g}s behind the callback that was added to a future "
+                        f"at {other.site}. It may make collectives, so later ones wait until it returns"
+                    )
 
 
 class Step:
     def __init__(
-        self, orders: Iterable[Order], task: Callable[["Step"], None], storages: Iterable[int] = ()
+        self,
+        orders: Collection[Order],
+        task: Callable[["Step"], None],
+        uses: Collection[tuple[torch.Tensor, bool]] = (),
     ) -> None:
-        """`task` runs as if this thread ran it now. `storages` are those that it is known to use."""
-        self.ended, self.storages = threading.Event(), set(storages)
+        """`task` runs as if this thread ran it now. `uses` has its tensors, and whether it writes them."""
+        self.ended, self.uses = threading.Event(), uses
+        self.timeout = max(owner.timeout for owner, _ in orders if isinstance(owner, Group))
+        self.began: float | None = None
+        """When its callback was called."""
         self.orders, thread = _with_this_thread(orders), _threads.acting()
-        site, lockstep = _native.call_site(), state.lockstep
+        self.site, lockstep = _native.call_site(), state.lockstep
         inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
         def run() -> None:
             try:
-                wait_for(earlier)
-                earlier.clear()
-                _native.assume_site(site)
+                # Whoever waits for this step has the deadline.
+                while earlier:
+                    earlier.pop().ended.wait()
+                _native.assume_site(self.site)
                 with (
                     _threads.deputy_of(thread),
                     promised(lockstep),
@@ -96,6 +120,7 @@ class Step:
             for order in [order for order in self.orders if _last.get(order) is self]:
                 del _last[order]
             unfinished.pop(self, None)
+            self.uses = ()
         self.ended.set()
 
 
@@ -135,6 +160,7 @@ def _add(torchs: Callable[..., Any], future: Future, callback: Callable[[Future]
 
         def task(step: Step) -> None:
             _await(future)
+            step.began = time.monotonic()
             turn.set_result(step)
 
         chained = torchs(turn, in_turn)
@@ -145,7 +171,12 @@ def _add(torchs: Callable[..., Any], future: Future, callback: Callable[[Future]
 
 
 def _ask(torchs: Callable[[Future], Any], future: Future) -> Any:
-    if not (state.depth and (origin := origins.get(future)) and origin.lands_on_tpu):
+    origin = origins.get(future)
+    if origin is None or not origin.lands_on_tpu():
+        return torchs(future)
+    if not state.depth:
+        # This thread writes its own views, or stays here while another does.
+        _backlog.land()
         return torchs(future)
     with cutting_region():
         # A thread that waits to write the result needs a moment to find the region open to it.
@@ -164,5 +195,5 @@ def take_over_futures() -> None:
         if ours := [origin for future in futures if (origin := origins.get(future))]:
             are_collectives = len(ours) == len(futures) and all(origin.orders for origin in ours)
             orders = frozenset(order for origin in ours if are_collectives for order in origin.orders)
-            origins[collected] = Origin(orders, any(origin.lands_on_tpu for origin in ours))
+            origins[collected] = Origin(orders, lambda: any(origin.lands_on_tpu() for origin in ours))
         return collected

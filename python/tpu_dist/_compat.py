@@ -68,6 +68,8 @@ def _forward_work_method(name: str) -> None:
         ours = _behind(self) if type(self) is dist.Work else None
         return original(self) if ours is None else getattr(ours, name)()
 
+    # For a subclass, pybind11 takes this for an override, and calls it unless the caller has that name.
+    method.__code__ = method.__code__.replace(co_name=name)
     setattr(dist.Work, name, method)
 
 

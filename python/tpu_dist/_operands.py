@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec
 import torch
 
 from tpu_dist import _environment, _threads
-from tpu_dist._native import count_staged, is_whole, needs_staging, while_main_thread_rests
+from tpu_dist._native import count_staged, is_whole, needs_staging, while_thread_rests
 from tpu_dist._tensors import SAME_BITS, _bits, dense, fresh_copy
 
 P = ParamSpec("P")
@@ -69,18 +69,19 @@ def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch
     return rows.index_select(0, index)
 
 
-def _apart_from_main(
+def _apart_from_caller(
     write: Callable[Concatenate["Operands", P], None],
 ) -> Callable[Concatenate["Operands", P], None]:
     """The core writes a `tpu` view by replacing its whole base. So if the program wrote another part at that
     moment, one of the two writes would be lost."""
 
     def guarded(operands: "Operands", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if _threads.is_beside_main() and not all(
+        owner = operands.caller if operands.caller.is_alive() else threading.main_thread()
+        if _threads.is_beside(owner) and not all(
             out.is_cpu or is_whole(out) for out in each(operands.outputs)
         ):
-            main = threading.main_thread().native_id or 0
-            return while_main_thread_rests(main, lambda: write(operands, *args, **kwargs))
+            is_main = owner is threading.main_thread()
+            return while_thread_rests(owner.native_id or 0, is_main, lambda: write(operands, *args, **kwargs))
         return write(operands, *args, **kwargs)
 
     return guarded
@@ -91,7 +92,7 @@ class Operands:
     or `stage` for the host route. After the last two, `unstage` writes the results."""
 
     def __init__(self, inputs: list[Side], outputs: list[Side]) -> None:
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs, self.outputs, self.caller = inputs, outputs, _threads.acting()
         self._slots: Sequence[Slot] = ()
         self.targets: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         """The outputs that are yet to be written, each with its staged copy if it has one."""
@@ -121,7 +122,7 @@ class Operands:
 
         return [side(one, False) for one in self.inputs], [side(one, True) for one in self.outputs]
 
-    @_apart_from_main
+    @_apart_from_caller
     def unstage(self) -> None:
         (targets, self.targets), (delivered, self.delivered) = (self.targets, []), (self.delivered, None)
         if delivered is None:
@@ -170,7 +171,7 @@ class Operands:
             values = _select(values, runs, math.gcd(width, *given))
         return values.view(shape).view(like.dtype)
 
-    @_apart_from_main
+    @_apart_from_caller
     def unpack(self, results: list[torch.Tensor]) -> None:
         for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
             if not any(taken):
@@ -195,7 +196,7 @@ class Operands:
             if tensor.numel():
                 _write(tensor, fresh_copy(_real(tensor).contiguous()))
 
-    @_apart_from_main
+    @_apart_from_caller
     def pass_through(self, factor: float) -> None:
         """The result of any collective in a group of one."""
         for source, target in zip(each(self.inputs), each(self.outputs), strict=True):

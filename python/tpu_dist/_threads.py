@@ -64,9 +64,9 @@ def warn(message: str) -> None:
     warnings.warn(f"tpu_dist: {message}", stacklevel=1)
 
 
-def is_beside_main() -> bool:
-    """Whether the main thread may be running its program while this one runs."""
-    return threading.get_ident() != MAIN and torch._C._current_graph_task_id() == -1
+def is_beside(thread: threading.Thread) -> bool:
+    """Whether that thread may be running its program while this one runs."""
+    return threading.get_ident() != thread.ident and torch._C._current_graph_task_id() == -1
 
 
 class Pool:

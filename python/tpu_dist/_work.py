@@ -1,8 +1,9 @@
 """`torch.distributed.Work` for our calls, and the futures behind `get_future`."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +24,21 @@ def seconds(timeout: timedelta | None) -> float | None:
 _ZERO = timedelta(0)
 
 
+Parts = Sequence["_native.Work | Work | Postponed"]
+
+
+def _lands_on_tpu(parts: Parts, call: _backlog.Call | None) -> bool:
+    ours = (part for part in parts if isinstance(part, Work | Postponed))
+    return bool(call and call.precedes_regions) or any(part.lands_on_tpu() for part in ours)
+
+
 @_compat.untraced
 class Work(dist.Work):
     """One or more calls. `call` is the one in the backlog that must have landed before a wait ends."""
 
     def __init__(
         self,
-        parts: Sequence["_native.Work | Work | Postponed"] = (),
+        parts: Parts = (),
         results: list[torch.Tensor] | None = None,
         call: _backlog.Call | None = None,
         on_device: bool = False,
@@ -42,12 +51,11 @@ class Work(dist.Work):
         self._on_device, self._orders, self._covers = on_device, orders, covers
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
-    def _lands_on_tpu(self) -> bool:
-        parts = (part for part in self._parts if isinstance(part, Work))
-        return bool(self._call and self._call.precedes_regions) or any(part._lands_on_tpu() for part in parts)
+    def lands_on_tpu(self) -> bool:
+        return _lands_on_tpu(self._parts, self._call)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if state.depth and self._lands_on_tpu():
+        if state.depth and self.lands_on_tpu():
             with _callbacks.cutting_region():
                 return self.wait(timeout)
         for part in self._parts:
@@ -106,12 +114,15 @@ class Work(dist.Work):
         if self._future is None:
             settled: torch.futures.Future[Any] = torch.futures.Future()
             self._future = _compat.failable(settled)
-            origin = _callbacks.Origin(frozenset(self._orders), self._lands_on_tpu())
+            # Not a method, which would keep the future in `origins` for ever.
+            origin = _callbacks.Origin(
+                frozenset(self._orders), partial(_lands_on_tpu, self._parts, self._call)
+            )
             _callbacks.origins[self._future] = origin
             # On the device, results may be used at once. A callback that waits for a further call must not
             # need the thread that it is running on.
             is_in_callback = getattr(_local, "settles", False) or (self._orders and _threads.is_deputy())
-            cuts_region = state.depth and origin.lands_on_tpu
+            cuts_region = state.depth and origin.lands_on_tpu()
             if self._on_device or is_in_callback or (self.is_done() and not cuts_region):
                 self._settle(settled)
             else:
@@ -133,8 +144,8 @@ class Postponed:
     def __init__(
         self,
         name: str,
-        orders: Iterable[_callbacks.Order],
-        storages: Iterable[int],
+        orders: Collection[_callbacks.Order],
+        uses: Collection[tuple[torch.Tensor, bool]],
         make: Callable[[], Work | None],
     ) -> None:
         self._name, self._work = name, Work()
@@ -146,10 +157,12 @@ class Postponed:
             except Exception as error:
                 self._error = error
 
-        self._step = _callbacks.Step(orders, task, storages)
+        self._step = _callbacks.Step(orders, task, uses)
 
     def wait(self, timeout: timedelta | None) -> None:
-        if not self._step.ended.wait(seconds(timeout)):
+        if seconds(timeout) is None:
+            _callbacks.wait_for([self._step])
+        elif not self._step.ended.wait(seconds(timeout)):
             raise CollectiveTimeoutError(
                 f"{self._name} timed out after {seconds(timeout)}s: it follows the callback of an earlier "
                 "call's future, which has not run to its end"
@@ -160,6 +173,10 @@ class Postponed:
 
     def is_done(self) -> bool:
         return self._step.ended.is_set() and self._work.is_done()
+
+    def lands_on_tpu(self) -> bool:
+        """A region waits for its thread's steps before it opens, so there this is settled."""
+        return self._work.lands_on_tpu()
 
     def peer(self) -> int | None:
         return None

@@ -6,6 +6,7 @@ import hashlib
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -116,13 +117,17 @@ def is_bounded(tensor: torch.Tensor) -> bool:
     # That would launch what is deferred, and so cut the region. But the core refuses a bounded operand as it
     # writes a kernel's module, and never launches a kernel whose result is unused.
     flags = _bits((tensor if tensor._base is None else tensor._base).data).logical_not()
-    try:
-        seams.sync.computation_mlir(*copier(flags.dtype, flags.shape).call([flags]))
-    except RuntimeError:
-        # This raises if the fault lies in what came before.
-        seams.sync.computation_mlir(flags)
-        return True
-    return False
+    results, deadline = copier(flags.dtype, flags.shape).call([flags]), time.monotonic() + 10
+    while True:
+        try:
+            seams.sync.computation_mlir(*results)
+            return False
+        except RuntimeError as error:
+            if "failed to specialize custom kernel" in str(error):
+                return True
+            # The core's own thread has launched a part of the graph meanwhile.
+            if "no deferred op" not in str(error) or time.monotonic() > deadline:
+                raise
 
 
 def note_witness(witness: torch.Tensor) -> None:

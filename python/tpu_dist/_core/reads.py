@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from tpu_dist._compat import wrap
 
@@ -62,6 +63,9 @@ def in_conversions() -> None:
         return torchs_numpy(tensor, force=True) if force else torchs_numpy(tensor)
 
     torch.Tensor.numpy = numpy  # type: ignore[method-assign,assignment]
+
+    # A default device applies to the functions in this cached set, and is shown the original.
+    _device_constructors().add(torch.asarray)
 
     @wrap(torch, "asarray")
     def asarray(torchs: Any, obj: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,14 @@
-//! Keeps Python's main thread out of torch for a moment, while another thread writes a view.
+//! Keeps a thread out of torch for a moment, while another writes a view of one of its tensors.
 //!
-//! torch lets go of the GIL inside an operation, so holding that is not enough. Instead the main thread is given a
-//! pending call, which stops it between two bytecodes. Once it is asleep, it is either there or in some wait, and it
-//! meets the pending call before it can start another operation.
+//! torch lets go of the GIL inside an operation, so holding that is not enough. Instead the write waits until the
+//! thread is asleep. The main thread is also given a pending call, which stops it between two bytecodes, and which it
+//! meets before it can start another operation. Python has no such call for other threads.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockReadGuard};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -37,11 +37,8 @@ fn is_running(thread: u32) -> bool {
     stat.rsplit_once(") ").is_some_and(|(_name, fields)| fields.starts_with(['R', 'D']))
 }
 
-/// Calls `body` while the main thread, whose native id is `thread`, is stopped or asleep.
-#[pyfunction]
-pub fn while_main_thread_rests(thread: u32, body: Bound<PyAny>) -> PyResult<Py<PyAny>> {
-    let py = body.py();
-    let _closed = loop {
+fn stop_main_thread(py: Python) -> RwLockReadGuard<'static, ()> {
+    let closed = loop {
         match GATE.try_read_recursive() {
             Some(closed) => break closed,
             None => py.detach(std::thread::yield_now),
@@ -53,6 +50,14 @@ pub fn while_main_thread_rests(thread: u32, body: Bound<PyAny>) -> PyResult<Py<P
         let refused = unsafe { ffi::Py_AddPendingCall(Some(stop_at_gate), process) } != 0;
         IS_PENDING.store(!refused, Ordering::Relaxed);
     }
+    closed
+}
+
+/// Calls `body` while another thread, whose native id is `thread`, is stopped or asleep.
+#[pyfunction]
+pub fn while_thread_rests(thread: u32, is_main: bool, body: Bound<PyAny>) -> PyResult<Py<PyAny>> {
+    let py = body.py();
+    let _closed = is_main.then(|| stop_main_thread(py));
     py.detach(|| {
         let (start, mut asleep) = (Instant::now(), 0);
         while asleep < LOOKS && start.elapsed() < MOST {
