@@ -55,8 +55,10 @@ def main() -> None:
         losses.append(loss.item())
     if args.checkpoint:
         save(model.state_dict(), checkpoint_id=args.checkpoint)
+    first_and_last = torch.tensor([losses[0], losses[-1]])
+    dist.all_reduce(first_and_last, dist.ReduceOp.AVG)
     if dist.get_rank() == 0:
-        print(f"loss {losses[0]:.4f} to {losses[-1]:.4f}")
+        print(f"loss {first_and_last[0]:.4f} to {first_and_last[1]:.4f}")
     dist.destroy_process_group()
 
 

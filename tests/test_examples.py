@@ -46,8 +46,8 @@ def losses(pool, *arguments):
 
 
 def fits_a_sine(model, x):
-    """Gives the parameters, and for a step the loss to learn from and the one that the example prints."""
-    return model.parameters(), lambda step: [nn.functional.mse_loss(model(x), x.sin())] * 2
+    """Gives the parameters, and the loss of a step."""
+    return model.parameters(), lambda step: nn.functional.mse_loss(model(x), x.sin())
 
 
 def whole_layers():
@@ -65,11 +65,11 @@ def whole_batches():
     text = gpt.Text(None, 16)
     model = gpt.GPT(len(text.letters), 16, width=32, layers=1)
 
-    def losses_at(step):
-        batches = text.batch(step, 16), text.batch(step, 16, 0, 2)
-        return [gpt.loss_of(model(inputs), targets) for inputs, targets in batches]
+    def loss_at(step):
+        inputs, targets = text.batch(step, 16)
+        return gpt.loss_of(model(inputs), targets)
 
-    return model.parameters(), losses_at
+    return model.parameters(), loss_at
 
 
 @pytest.mark.parametrize(
@@ -82,14 +82,14 @@ def whole_batches():
 )
 def test_it_learns_what_one_process_does(ranks, arguments, reference, rate):
     torch.manual_seed(0)
-    parameters, losses_at = reference()
+    parameters, loss_at = reference()
     optimizer, printed = torch.optim.SGD(parameters, lr=rate), []
     for step in range(5):
         optimizer.zero_grad()
-        loss, shown = losses_at(step)
+        loss = loss_at(step)
         loss.backward()
         optimizer.step()
-        printed.append(shown.item())
+        printed.append(loss.item())
     assert printed[-1] < printed[0]
     assert losses(ranks, *arguments, "--steps", 5) == pytest.approx((printed[0], printed[-1]), abs=1e-4)
 

@@ -50,6 +50,6 @@ pub use runtime::group::Group;
 pub use runtime::host::Memory;
 pub use runtime::messages::Message;
 pub use runtime::work::Work;
-pub use runtime::world::World;
+pub use runtime::world::{World, drain_or_exit};
 pub use settings::{Frontend, Handshake, Settings, Subgroups, TransferSizes};
 pub use state::stats::{count_staged, stats};

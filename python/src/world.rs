@@ -97,3 +97,8 @@ impl World {
         }
     }
 }
+
+#[pyfunction]
+pub fn drain_or_exit(code: i32, drain: Bound<PyAny>) -> PyResult<()> {
+    pg::drain_or_exit(code, || drain.call0().map(drop))
+}

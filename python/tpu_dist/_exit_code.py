@@ -3,36 +3,48 @@
 import ctypes
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
-_exits_with_failure = False
+from tpu_dist import _compat
+
+_code = 0
 
 
 def is_failing() -> bool:
     """Whether an exception is ending the program, or being handled. An exit with code 0 is none."""
     error = sys.exception() or getattr(sys, "last_value", None)
     is_raising = bool(error.code) if isinstance(error, SystemExit) else error is not None
-    return is_raising or _exits_with_failure
+    return is_raising or _code != 0
 
 
-def has_failed() -> bool:
-    """For an exit handler: whether the program has ended with an exception, or with a code other than 0."""
-    return _exits_with_failure or getattr(sys, "last_value", None) is not None
+def at_exit() -> int:
+    """For an exit handler: the code with which the program has ended, which is 1 for an exception."""
+    return _code or int(getattr(sys, "last_value", None) is not None)
 
 
 def watch() -> None:
     """Python keeps no trace of the `SystemExit` that ends it. But it reads that exception's `code` when no
-    frame is left, which nothing else does. Wrapping `sys.exit` would miss `raise SystemExit`, and count an
-    exit that was caught."""
+    frame is left, which nothing else does. Wrapping `sys.exit` alone would miss `raise SystemExit`, and
+    count an exit that was caught."""
     (attributes,) = gc.get_referents(vars(SystemExit))
     member = attributes["code"]
 
     def read(error: SystemExit) -> Any:
-        global _exits_with_failure
+        global _code
         code = member.__get__(error)
         if sys._getframe().f_back is None:
-            _exits_with_failure = not (code is None or (isinstance(code, int) and code == 0))
+            _code = code % 256 if isinstance(code, int) else int(code is not None)
         return code
 
     attributes["code"] = property(read, member.__set__, member.__delete__, member.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+    if sys.version_info < (3, 12):
+        # There it makes no exception object unless a handler asks for one, so no `code` would be read.
+        @_compat.wrap(sys, "exit")
+        def raise_object(pythons: Callable[..., None], *status: Any) -> None:
+            try:
+                pythons(*status)
+            except SystemExit:
+                raise

@@ -276,7 +276,7 @@ TABLE = (
         "_callbacks:take_over_futures",
     ),
     Patch(
-        "SystemExit.code",
+        "SystemExit.code, sys.exit",
         "An exit handler cannot see the exit code, and a rank that fails must not wait for unmatched calls",
         "CPython 3.11 and later",
         FIRST_GROUP,

@@ -153,21 +153,31 @@ def leave_at_exit() -> None:
 
 def _leave() -> None:
     """Finishes what is pending and says goodbye, so that the other ranks can tell an exit from a crash."""
-    error, has_failed = getattr(sys, "last_value", None), _exit_code.has_failed()
+    error, code = getattr(sys, "last_value", None), _exit_code.at_exit()
     for world in [world for world in _open if world._pid == os.getpid()]:
         if error is not None and world is current and "TPU_DIST_FLIGHT_DIR" in os.environ:
             # The user has an error to read already, and the full disk may be its cause.
             with contextlib.suppress(DistBackendError):
                 world.native.save_flight_record(None, f"{type(error).__name__}: {error}")
-        for finish in () if has_failed else list(world.finishers):
+        for finish in () if code else list(world.finishers):
             finish()
         # The deadlines still hold here, which they would not in the core's own shutdown.
-        if world.executor is not None and not has_failed:
+        if world.executor is not None and not code:
             world.executor.drain()
         # The core's shutdown, which runs later, would call a barrier on a default group left standing.
         if world is current and dist.is_initialized():
             dist.destroy_process_group()
         world.close()
+    if code:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        _native.drain_or_exit(code, _end_device)
+    else:
+        _end_device()
+
+
+def _end_device() -> None:
     _backlog.end()
     _native.end_transfers()
     if _environment.has_device():

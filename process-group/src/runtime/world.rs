@@ -1,9 +1,10 @@
 //! Joining a job, and leaving it.
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -17,7 +18,7 @@ use crate::diagnostics::observer::Observer;
 use crate::error::{Error, Failure, Result};
 use crate::runtime::group::Group;
 use crate::runtime::monitor;
-use crate::settings::{Settings, TransferSizes};
+use crate::settings::{Settings, TransferSizes, stuck_exit};
 use crate::state::recorder;
 use crate::state::world::{LAUNCHED, WorldCore};
 
@@ -86,6 +87,28 @@ fn leave(world: &Arc<WorldCore>) {
     }
     world.endpoint.close();
     world.writer.wait();
+}
+
+/// Runs `drain`, which waits for the device, in a process that is failing with exit code `code`.
+///
+/// A launch that the others had not made when this rank left may never end. So after `TPU_DIST_STUCK_EXIT` this
+/// ends the process.
+pub fn drain_or_exit<T>(code: i32, drain: impl FnOnce() -> T) -> T {
+    let Some(limit) = stuck_exit().ok().flatten().filter(|_| LEFT_IN_DOUBT.load(Ordering::Relaxed)) else {
+        return drain();
+    };
+    let (_returned, has_returned) = mpsc::channel::<()>();
+    // With no thread to spare, the launch still has its own deadline.
+    let _ = std::thread::Builder::new().name("tpu-dist-exit".into()).spawn(move || {
+        if has_returned.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let text = "tpu_dist: the device is in a collective that other ranks have not made, so this rank exits \
+                        without shutting the TPU runtime down.\n";
+            let _ = std::io::stderr().write_all(text.as_bytes());
+            // SAFETY: it ends the process, and runs none of its code.
+            unsafe { libc::_exit(code) }
+        }
+    });
+    drain()
 }
 
 /// This process's place in a job. Dropping it leaves the job, and its groups then refuse calls.
