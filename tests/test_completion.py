@@ -312,8 +312,8 @@ def test_a_launch_that_the_core_never_queues_is_named_on_all():
         assert re.search(rf"\[rank{rank}\]: .*all_reduce #2 .* failed on rank 1: ", output), output
 
 
-def leaves_behind_stalls(seconds):
-    with fresh_world(), warnings.catch_warnings(record=True, action="always") as caught:
+def leaves_behind_stalls(seconds, timeout):
+    with fresh_world(timeout), warnings.catch_warnings(record=True, action="always") as caught:
         x = known_sum()
         for launch, each in enumerate(seconds):
             stall(launch, each, after=launch)
@@ -323,6 +323,10 @@ def leaves_behind_stalls(seconds):
         return any("waits for calls" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.parametrize(("seconds", "warns"), [((4, 4, 4), False), ((12,), True)])
-def test_a_rank_that_leaves_warns_only_if_its_device_makes_no_progress(ranks, seconds, warns):
-    assert ranks.run(leaves_behind_stalls, seconds) == [warns] * 4
+@pytest.mark.parametrize(
+    ("seconds", "timeout", "warns"), [((4, 4, 4), 20, False), ((12,), 120, False), ((12,), 20, True)]
+)
+def test_a_rank_that_leaves_warns_only_after_half_its_timeout_with_no_progress(
+    ranks, seconds, timeout, warns
+):
+    assert ranks.run(leaves_behind_stalls, seconds, timeout) == [warns] * 4

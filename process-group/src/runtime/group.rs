@@ -26,8 +26,9 @@ use crate::state::recorder::Route;
 use crate::state::started::Started;
 use crate::state::world::WorldCore;
 
-/// After this long in which none of its calls has ended, a rank says why it has yet to leave a group.
-const FINISH_NOTICE: Duration = Duration::from_secs(10);
+/// A rank that leaves says what it waits for after half its timeout, or this. Shorter waits are ordinary: another
+/// rank may be saving a checkpoint.
+const FINISH_NOTICE: Duration = Duration::from_secs(300);
 
 /// Some ranks of a world, in an order. Its collectives are matched by their order, so every member makes the
 /// same ones. Those on host memory and those on the device are ordered apart. Dropping it destroys it.
@@ -215,7 +216,9 @@ impl Group {
             if std::mem::replace(&mut seen, progress()) != seen {
                 seen_at = Instant::now();
             }
-            if seen_at.elapsed() > FINISH_NOTICE && !std::mem::replace(&mut has_told, true) {
+            if seen_at.elapsed() > FINISH_NOTICE.min(started.timeout / 2)
+                && !std::mem::replace(&mut has_told, true)
+            {
                 let (rank, group) = (world.rank, &self.host.identity);
                 world.settings.frontend.warn(&format!(
                     "before it leaves {group}, rank {rank} waits for calls that it has started, up to their timeout"
