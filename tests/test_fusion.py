@@ -105,7 +105,8 @@ def permutes_in_a_region(folder):
         x = data(rank).to("tpu")
         with tpu_dist.spmd_safe():
             x = functional.permute_tensor(x.tanh(), [2, 0, 3, 1], dist.group.WORLD).sin()
-        torch.testing.assert_close(x.cpu(), data([2, 0, 3, 1].index(rank)).tanh().sin())
+            x = functional.permute_tensor(x, [1, 2, 3, 0], dist.group.WORLD)
+        torch.testing.assert_close(x.cpu(), data([2, 0, 3, 1].index((rank - 1) % 4)).tanh().sin())
 
 
 def test_an_eager_region_fuses_a_permutation(ranks, tmp_path):

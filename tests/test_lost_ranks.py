@@ -42,10 +42,8 @@ def test_a_killed_root_is_named_on_the_device_route_and_tpurun_prints_the_diagno
 
 def test_a_mismatch_of_known_signatures_is_found_without_the_devices_help():
     output = failed_job("late_mismatch", TPU_DIST_VIRTUAL_CHECK="off")
-    assert re.search(
-        r"CollectiveMismatchError: all_reduce #3 .*\n.*rank 0  all_reduce sum.*\n.*rank 1  all_reduce max",
-        output,
-    ), output
+    tables = re.findall(r"all_reduce #3 .*\n.*rank 0  all_reduce sum.*\n.*rank 1  all_reduce max", output)
+    assert len(tables) == 1 and "CollectiveMismatchError: all_reduce #3" in output, output
     assert "undefined from call #3" in output and "The ranks diverged at call #3" in output
 
 
