@@ -144,7 +144,7 @@ def test_extreme_values(ranks, device):
     ranks.run(extremes, device)
 
 
-def test_extreme_values_across_hosts(two_slices, device):
+def test_extreme_values_across_slices(two_slices, device):
     assert all(two_slices.run(extremes, device))
 
 
