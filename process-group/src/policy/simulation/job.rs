@@ -147,6 +147,11 @@ impl Job {
             job.ranks.iter().all(|rank| rank.launched == job.ranks[0].launched),
             "the launches differ",
         );
+        // A rank that declines does not wait for rank 0 to hear of it.
+        let delivered = job.now + Duration::from_millis(100);
+        while job.inputs.first_key_value().is_some_and(|(&(at, _), _)| at < delivered) {
+            job.handle_next_input();
+        }
         job.require(job.ranks[0].node.backlog() == 0, "the ledger has kept something");
         job
     }

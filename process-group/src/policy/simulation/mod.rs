@@ -15,8 +15,8 @@ use programs::{CHECKED_STEPS, Program};
 use crate::policy::clearance::Go;
 
 /// Seeds that make rare cases of siblings at different points of a loop: beside a group's calls of its own, and
-/// with a graph that the loop runs twice.
-const RARE_SEEDS: [u64; 2] = [79_260, 107_388];
+/// with a graph that the loop runs twice. The first ends with a decline on its way.
+const RARE_SEEDS: [u64; 3] = [13_902, 79_260, 107_388];
 
 fn seeds() -> impl Iterator<Item = u64> {
     let read = |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
