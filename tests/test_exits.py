@@ -3,6 +3,7 @@
 Run as a script, this is one rank. Rank 1 stays until rank 0 has gone, so a rank 0 that waits hangs the job.
 """
 
+import os
 import sys
 import time
 
@@ -21,7 +22,10 @@ def unmatched(ending, device):
     if dist.get_rank() == 1:
         time.sleep(600)
     dist.all_reduce(x, async_op=True)
-    exec(ending)
+    globals()["log"] = open(os.environ["LOG"], "w")  # noqa: SIM115
+    globals()["log"].write("kept")
+    exec(ending, globals(), names := {})
+    return names["code"]
 
 
 FINALLY = "try: sys.exit(3)\nfinally: dist.destroy_process_group()"
@@ -34,16 +38,18 @@ FINALLY = "try: sys.exit(3)\nfinally: dist.destroy_process_group()"
         ("raise SystemExit('no data')", "cpu", 1),
         (FINALLY, "cpu", 3),
         ("import atexit; atexit.register(dist.destroy_process_group); sys.exit(3)", "cpu", 3),
-        ("sys.exit(3)", "tpu", 3),
+        ("code = 3", "tpu", 3),
         (FINALLY, "tpu", 3),
-        ("1 / 0", "tpu", 1),
+        ("raise KeyboardInterrupt", "tpu", 130),
     ],
 )
-def test_a_failing_rank_does_not_wait_for_an_unmatched_call(ending, device, code):
+def test_a_failing_rank_does_not_wait_for_an_unmatched_call(tmp_path, ending, device, code):
     flags, env = (
         (["--virtual", "v5p:1x2x1"], {}) if device == "tpu" else (["--nproc-per-node", "2"], CPU_ONLY)
     )
+    env = {**env, "LOG": str(tmp_path / "log")}
     ended, output = run_job(*flags, __file__, "unmatched", ending, device, env=env, timeout=60)
+    assert (tmp_path / "log").read_text() == "kept", output
     assert ended == code and "waits for calls" not in output, output
 
 
@@ -67,6 +73,10 @@ def test_an_exit_with_code_0_waits_for_its_calls_even_after_one_that_was_caught(
     assert code == 0 and "sum=3" in output, output
 
 
-if __name__ == "__main__":
+def main():
     dist.init_process_group("tpu_dist")
-    globals()[sys.argv[1]](*sys.argv[2:])
+    return globals()[sys.argv[1]](*sys.argv[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

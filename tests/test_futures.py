@@ -1,8 +1,11 @@
 """Futures' callbacks keep the order that they have with NCCL, and no wait leaves an old value to be read."""
 
+import gc
 import itertools
 import threading
 import time
+import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -317,12 +320,12 @@ def test_after_any_wait_on_any_thread_a_view_holds_its_result(ranks, call, size)
     assert ranks.run(reads_a_view, call, size, timeout=120) == [[]] * 4
 
 
-def writes_beside_a_view(dtype):
+def writes_beside_a_view(dtype, post=lambda receive: receive()):
     """The core rewrites all of a base to change a part, so of two such writes at once, one is lost."""
     rank, lost = dist.get_rank(), 0
     for step in range(40):
         base, count = torch.zeros(1 << 10, dtype=dtype).to("tpu"), 0
-        future, rest = dist.irecv(base[:5], rank ^ 1).get_future(), base[5:]
+        future, rest = post(lambda base=base: dist.irecv(base[:5], rank ^ 1).get_future()), base[5:]
         dist.send(torch.full((5,), 1.0 + rank + step, dtype=dtype), rank ^ 1)
         while count < 200 and not future.done():
             rest.add_(1)
@@ -337,7 +340,12 @@ def writes_on_a_thread(dtype):
         return thread.submit(writes_beside_a_view, dtype).result()
 
 
-@pytest.mark.parametrize("program", [writes_beside_a_view, writes_on_a_thread])
+def posts_on_a_thread(dtype):
+    with ThreadPoolExecutor(1) as thread:
+        return writes_beside_a_view(dtype, lambda receive: thread.submit(receive).result())
+
+
+@pytest.mark.parametrize("program", [writes_beside_a_view, writes_on_a_thread, posts_on_a_thread])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_futures_view_and_the_programs_writes_beside_it_both_last(ranks, program, dtype):
     assert ranks.run(program, dtype) == [0] * 4
@@ -389,3 +397,35 @@ def a_region_waits_for_a_call_behind_a_callback():
 
 def test_a_region_can_wait_for_a_call_behind_a_callback(ranks):
     ranks.run(a_region_waits_for_a_call_behind_a_callback, timeout=60)
+
+
+def keeps_futures():
+    kept, tensors = [], []
+    for step in range(5):
+        x = data(dist.get_rank(), step, shape=(10,))[::2]
+        kept.append(dist.all_reduce(x, async_op=True).get_future().then(lambda _: 0))
+        kept[-1].wait()
+        tensors.append(weakref.ref(x))
+    dist.barrier()
+    gc.collect()
+    return [tensor() is not None for tensor in tensors[:3]]
+
+
+def test_a_callbacks_future_does_not_keep_its_calls_tensors(ranks):
+    assert ranks.run(keeps_futures) == [[False] * 3] * 4
+
+
+def calls_another_group_from_a_callback():
+    with fresh_world(20) as rank, warnings.catch_warnings(record=True, action="always") as caught:
+        group, other, release = dist.new_group(TRIO), dist.new_group(TRIO), hold_back(2)
+        if rank < 3:
+            x, future = data(rank, 1), dist.all_reduce(data(rank), group=group, async_op=True).get_future()
+            future = future.then(lambda _: dist.all_reduce(x, group=other))
+            release()
+            future.wait()
+            assert torch.equal(x, total(1, members=TRIO))
+        return any("on another group" in str(warning.message) for warning in caught)
+
+
+def test_a_callbacks_collective_on_another_groups_cpu_tensors_warns(ranks):
+    assert ranks.run(calls_another_group_from_a_callback, timeout=60)[:2] == [True, True]

@@ -14,6 +14,8 @@ use pyo3::prelude::*;
 
 /// The longest that either thread waits for the other, which might be waiting for it in turn.
 const MOST: Duration = Duration::from_secs(10);
+/// For a thread that cannot be stopped, and may never sleep.
+const MOST_UNSTOPPED: Duration = Duration::from_secs(1);
 /// One look could catch the thread at a contended lock inside an operation.
 const LOOKS: u32 = 4;
 const BETWEEN_LOOKS: Duration = Duration::from_micros(500);
@@ -60,7 +62,7 @@ pub fn while_thread_rests(thread: u32, is_main: bool, body: Bound<PyAny>) -> PyR
     let _closed = is_main.then(|| stop_main_thread(py));
     py.detach(|| {
         let (start, mut asleep) = (Instant::now(), 0);
-        while asleep < LOOKS && start.elapsed() < MOST {
+        while asleep < LOOKS && start.elapsed() < if is_main { MOST } else { MOST_UNSTOPPED } {
             std::thread::sleep(BETWEEN_LOOKS);
             asleep = if is_running(thread) { 0 } else { asleep + 1 };
         }

@@ -165,8 +165,10 @@ class Backend(C10dBackend):
         op_name = None if op is None else _OP_NAMES[op.op.value]
         factor = _compat.premul_factor(op) if op is not None and op_name == "premul_sum" else 1.0
         request = (name, op_name, factor, root, seconds(opts.timeout), splits)
-        if _callbacks.unfinished and (steps := _callbacks.ahead_of(self._orders_of((inputs, outputs)))):
-            if opts.asyncOp and not state.depth and state.tracing is None:
+        if _callbacks.unfinished:
+            _callbacks.warn_if_unordered(orders := self._orders_of((inputs, outputs)))
+            steps = _callbacks.ahead_of(orders)
+            if steps and opts.asyncOp and not state.depth and state.tracing is None:
                 return self._noted(self._postpone(request, (inputs, outputs)))
             _callbacks.wait_for(steps)
         if (state.depth or state.tracing is not None) and self.world.spans_job:
@@ -390,7 +392,10 @@ class Backend(C10dBackend):
 
     def finish(self) -> None:
         """Waits for the calls that are under way."""
-        _callbacks.wait_for(_callbacks.ahead_of(self._orders))
+        try:
+            _callbacks.wait_for(_callbacks.ahead_of(self._orders))
+        except CollectiveTimeoutError as error:
+            _threads.warn(f"the end of a group {error}")
         self.native.finish()
         if self.world.executor is not None and not self.native.is_broken():
             from tpu_dist._core import capacity

@@ -37,7 +37,16 @@ Future = torch.futures.Future[Any]
 unfinished: dict["Step", None] = {}
 _last: dict[Order, "Step"] = {}
 _lock = threading.RLock()
+_running = threading.local()
 _runners = _threads.Pool("tpu-dist-callback", 32)
+
+
+@dataclasses.dataclass
+class Landing:
+    """Whether a call from outside any eager region writes `tpu` tensors as it ends. A future may be kept for
+    long, so this holds neither the call nor its tensors."""
+
+    is_on_tpu: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +55,10 @@ class Origin:
 
     orders: frozenset[Order]
     """Those of its collectives. A message has none, since a receive may stay open while later calls end."""
-    lands_on_tpu: Callable[[], bool]
-    """Whether it waits for `tpu` tensors to be written, by a call from outside any eager region."""
+    landings: tuple[Landing, ...]
+
+    def lands_on_tpu(self) -> bool:
+        return any(landing.is_on_tpu for landing in self.landings)
 
 
 origins: weakref.WeakKeyDictionary[Future, Origin] = weakref.WeakKeyDictionary()
@@ -64,17 +75,28 @@ def ahead_of(orders: Collection[Order]) -> list["Step"]:
     return [step for order in _with_this_thread(orders) if (step := _last.get(order))]
 
 
+def warn_if_unordered(orders: Collection[Order]) -> None:
+    """As with gloo, nothing orders a callback's calls on another group's CPU tensors."""
+    step = getattr(_running, "step", None)
+    if step is not None and step.orders.isdisjoint(_with_this_thread(orders)):
+        _threads.warn(
+            f"the callback that was added at {step.site} makes a collective on another group or device than "
+            "its future's. Wait for the callback before the next such call, or the ranks may order the "
+            "two differently"
+        )
+
+
 def wait_for(steps: Iterable["Step"]) -> None:
     """A step's calls have their own timeouts, which say more. This one is for a callback that is stuck."""
     start = time.monotonic()
     for step in list(steps):
         while not step.ended.wait(0.25):
-            for other in list(unfinished):
-                if other.began and time.monotonic() - max(start, other.began) > 1.5 * other.timeout:
-                    raise CollectiveTimeoutError(
-                        f"timed out after {other.timeout:g}s behind the callback that was added to a future "
-                        f"at {other.site}. It may make collectives, so later ones wait until it returns"
-                    )
+            first = step.held_up_by()
+            if first.began and time.monotonic() - max(start, first.began) > (most := 1.5 * first.timeout):
+                raise CollectiveTimeoutError(
+                    f"timed out after {most:g}s behind the callback that was added to a future at "
+                    f"{first.site}. It may make collectives, so later ones wait until it returns"
+                )
 
 
 class Step:
@@ -87,6 +109,7 @@ class Step:
         """`task` runs as if this thread ran it now. `uses` has its tensors, and whether it writes them."""
         self.ended, self.uses = threading.Event(), uses
         self.timeout = max(owner.timeout for owner, _ in orders if isinstance(owner, Group))
+        self._earlier: list[Step] = []
         self.began: float | None = None
         """When its callback was called."""
         self.orders, thread = _with_this_thread(orders), _threads.acting()
@@ -96,8 +119,9 @@ class Step:
         def run() -> None:
             try:
                 # Whoever waits for this step has the deadline.
-                while earlier:
-                    earlier.pop().ended.wait()
+                for step in self._earlier:
+                    step.ended.wait()
+                self._earlier, _running.step = [], self
                 _native.assume_site(self.site)
                 with (
                     _threads.deputy_of(thread),
@@ -107,13 +131,21 @@ class Step:
                 ):
                     task(self)
             finally:
+                _running.step = None
                 self.end()
 
         with _lock:
-            earlier = ahead_of(self.orders)
+            self._earlier = ahead_of(self.orders)
             _last.update(dict.fromkeys(self.orders, self))
             unfinished[self] = None
             _runners.submit(run)
+
+    def held_up_by(self) -> "Step":
+        """The step that this one is waiting for in the end, or else itself."""
+        step = self
+        while earlier := next((each for each in step._earlier if not each.ended.is_set()), None):
+            step = earlier
+        return step
 
     def end(self) -> None:
         with _lock:
@@ -195,5 +227,5 @@ def take_over_futures() -> None:
         if ours := [origin for future in futures if (origin := origins.get(future))]:
             are_collectives = len(ours) == len(futures) and all(origin.orders for origin in ours)
             orders = frozenset(order for origin in ours if are_collectives for order in origin.orders)
-            origins[collected] = Origin(orders, lambda: any(origin.lands_on_tpu() for origin in ours))
+            origins[collected] = Origin(orders, tuple(each for origin in ours for each in origin.landings))
         return collected

@@ -1,7 +1,11 @@
 """Tells whether the program is failing, so that its calls may never be matched."""
 
+import contextlib
 import ctypes
+import functools
 import gc
+import io
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +23,17 @@ def is_failing() -> bool:
 
 
 def at_exit() -> int:
-    """For an exit handler: the code with which the program has ended, which is 1 for an exception."""
-    return _code or int(getattr(sys, "last_value", None) is not None)
+    """For an exit handler: the code with which the program has ended."""
+    error = getattr(sys, "last_value", None)
+    return _code or (128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else int(error is not None))
+
+
+def flush_files() -> None:
+    """For a process that may have to end without Python's own shutdown."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
 
 
 def watch() -> None:
@@ -39,12 +52,20 @@ def watch() -> None:
 
     attributes["code"] = property(read, member.__set__, member.__delete__, member.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    make_exit_objects()
 
-    if sys.version_info < (3, 12):
-        # There it makes no exception object unless a handler asks for one, so no `code` would be read.
-        @_compat.wrap(sys, "exit")
-        def raise_object(pythons: Callable[..., None], *status: Any) -> None:
-            try:
-                pythons(*status)
-            except SystemExit:
-                raise
+
+@functools.cache
+def make_exit_objects() -> str | None:
+    """Python 3.11's `sys.exit` makes an exception object, with a `code`, only if a handler asks for one."""
+    if sys.version_info >= (3, 12):
+        return "this Python does not need it"
+
+    @_compat.wrap(sys, "exit")
+    def raise_object(pythons: Callable[..., None], *status: Any) -> None:
+        try:
+            pythons(*status)
+        except SystemExit:
+            raise
+
+    return None

@@ -1,5 +1,6 @@
 """A call's tensors, laid out for the route that it takes."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -69,20 +70,20 @@ def _select(flat: torch.Tensor, runs: list[tuple[int, int]], unit: int) -> torch
     return rows.index_select(0, index)
 
 
-def _apart_from_caller(
+def _apart_from_others(
     write: Callable[Concatenate["Operands", P], None],
 ) -> Callable[Concatenate["Operands", P], None]:
     """The core writes a `tpu` view by replacing its whole base. So if the program wrote another part at that
     moment, one of the two writes would be lost."""
 
     def guarded(operands: "Operands", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        owner = operands.caller if operands.caller.is_alive() else threading.main_thread()
-        if _threads.is_beside(owner) and not all(
-            out.is_cpu or is_whole(out) for out in each(operands.outputs)
-        ):
-            is_main = owner is threading.main_thread()
-            return while_thread_rests(owner.native_id or 0, is_main, lambda: write(operands, *args, **kwargs))
-        return write(operands, *args, **kwargs)
+        body = functools.partial(write, operands, *args, **kwargs)
+        others = _threads.to_hold(operands.caller)
+        if others and not all(out.is_cpu or is_whole(out) for out in each(operands.outputs)):
+            for thread in others:
+                is_main = thread is threading.main_thread()
+                body = functools.partial(while_thread_rests, thread.native_id or 0, is_main, body)
+        body()
 
     return guarded
 
@@ -122,7 +123,7 @@ class Operands:
 
         return [side(one, False) for one in self.inputs], [side(one, True) for one in self.outputs]
 
-    @_apart_from_caller
+    @_apart_from_others
     def unstage(self) -> None:
         (targets, self.targets), (delivered, self.delivered) = (self.targets, []), (self.delivered, None)
         if delivered is None:
@@ -171,7 +172,7 @@ class Operands:
             values = _select(values, runs, math.gcd(width, *given))
         return values.view(shape).view(like.dtype)
 
-    @_apart_from_caller
+    @_apart_from_others
     def unpack(self, results: list[torch.Tensor]) -> None:
         for (item, _, width, _, taken), values in zip(self._slots, results, strict=False):
             if not any(taken):
@@ -196,7 +197,7 @@ class Operands:
             if tensor.numel():
                 _write(tensor, fresh_copy(_real(tensor).contiguous()))
 
-    @_apart_from_caller
+    @_apart_from_others
     def pass_through(self, factor: float) -> None:
         """The result of any collective in a group of one."""
         for source, target in zip(each(self.inputs), each(self.outputs), strict=True):

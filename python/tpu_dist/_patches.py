@@ -223,6 +223,13 @@ TABLE = (
         "_core.startup:ignore_inductors_modes",
     ),
     Patch(
+        "sys.exit",
+        "sys.exit(main()) looks it up before our first group, and we must learn its code",
+        "CPython 3.11",
+        AT_IMPORT,
+        "_exit_code:make_exit_objects",
+    ),
+    Patch(
         "DTensor's handlers",
         "It has no rule for torch-tpu's attention",
         _TORCH,

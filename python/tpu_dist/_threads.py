@@ -14,6 +14,7 @@ import torch
 MAIN = threading.main_thread().ident
 _others: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 """Not their identifiers, which later threads inherit."""
+_pooled: set[threading.Thread] = set()
 _deputies: dict[int, threading.Thread] = {}
 """By identifier, our threads that are doing another's work, and that other."""
 
@@ -69,6 +70,14 @@ def is_beside(thread: threading.Thread) -> bool:
     return threading.get_ident() != thread.ident and torch._C._current_graph_task_id() == -1
 
 
+def to_hold(caller: threading.Thread) -> list[threading.Thread]:
+    """The threads that may be writing a tensor as this one writes the result of `caller`'s call into it."""
+    if not is_beside(caller) and caller not in _pooled:
+        return []
+    threads = dict.fromkeys([caller, threading.main_thread()])
+    return [thread for thread in threads if thread not in _pooled and thread.is_alive() and is_beside(thread)]
+
+
 class Pool:
     """Threads that begin tasks in order. They are daemons, unlike those of a `ThreadPoolExecutor`, so that a
     receive that stays open does not hold up the exit."""
@@ -85,6 +94,7 @@ class Pool:
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
 
     def _serve(self) -> None:
+        _pooled.add(threading.current_thread())
         while True:
             self._tasks.get()()
             self._idle.release()

@@ -1,9 +1,8 @@
 """`torch.distributed.Work` for our calls, and the futures behind `get_future`."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,11 +26,6 @@ _ZERO = timedelta(0)
 Parts = Sequence["_native.Work | Work | Postponed"]
 
 
-def _lands_on_tpu(parts: Parts, call: _backlog.Call | None) -> bool:
-    ours = (part for part in parts if isinstance(part, Work | Postponed))
-    return bool(call and call.precedes_regions) or any(part.lands_on_tpu() for part in ours)
-
-
 @_compat.untraced
 class Work(dist.Work):
     """One or more calls. `call` is the one in the backlog that must have landed before a wait ends."""
@@ -51,8 +45,15 @@ class Work(dist.Work):
         self._on_device, self._orders, self._covers = on_device, orders, covers
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
+    def landings(self) -> Iterator[_callbacks.Landing]:
+        if self._call is not None and self._call.precedes_regions:
+            yield _callbacks.Landing(is_on_tpu=True)
+        for part in self._parts:
+            if isinstance(part, Work | Postponed):
+                yield from part.landings()
+
     def lands_on_tpu(self) -> bool:
-        return _lands_on_tpu(self._parts, self._call)
+        return any(landing.is_on_tpu for landing in self.landings())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if state.depth and self.lands_on_tpu():
@@ -114,10 +115,7 @@ class Work(dist.Work):
         if self._future is None:
             settled: torch.futures.Future[Any] = torch.futures.Future()
             self._future = _compat.failable(settled)
-            # Not a method, which would keep the future in `origins` for ever.
-            origin = _callbacks.Origin(
-                frozenset(self._orders), partial(_lands_on_tpu, self._parts, self._call)
-            )
+            origin = _callbacks.Origin(frozenset(self._orders), tuple(self.landings()))
             _callbacks.origins[self._future] = origin
             # On the device, results may be used at once. A callback that waits for a further call must not
             # need the thread that it is running on.
@@ -148,12 +146,13 @@ class Postponed:
         uses: Collection[tuple[torch.Tensor, bool]],
         make: Callable[[], Work | None],
     ) -> None:
-        self._name, self._work = name, Work()
+        self._name, self._work, self._landing = name, Work(), _callbacks.Landing(is_on_tpu=False)
         self._error: Exception | None = None
 
         def task(_step: _callbacks.Step) -> None:
             try:
                 self._work = make() or self._work
+                self._landing.is_on_tpu = self._work.lands_on_tpu()
             except Exception as error:
                 self._error = error
 
@@ -174,9 +173,9 @@ class Postponed:
     def is_done(self) -> bool:
         return self._step.ended.is_set() and self._work.is_done()
 
-    def lands_on_tpu(self) -> bool:
+    def landings(self) -> Iterator[_callbacks.Landing]:
         """A region waits for its thread's steps before it opens, so there this is settled."""
-        return self._work.lands_on_tpu()
+        yield self._landing
 
     def peer(self) -> int | None:
         return None

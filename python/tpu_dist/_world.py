@@ -168,10 +168,8 @@ def _leave() -> None:
         if world is current and dist.is_initialized():
             dist.destroy_process_group()
         world.close()
-    if code:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
+    if code and _environment.has_device():
+        _exit_code.flush_files()
         _native.drain_or_exit(code, _end_device)
     else:
         _end_device()
