@@ -60,44 +60,79 @@ def test_ranks_with_different_maths_run_identical_modules(ranks, tmp_path, mode)
     assert all(modules(tmp_path, rank) == modules(tmp_path, 0) for rank in range(4))
 
 
-def bounded_in_a_region(folder):
+BOUNDED_CALLS = {
+    "marked": lambda x: dist.all_reduce(x),
+    "sliced": lambda x: dist.all_reduce((x * 2)[1:]),
+    "gathered": lambda x: dist.all_gather_single(torch.empty(16, 4, device="tpu"), x * 2),
+    "broadcast": lambda x: dist.broadcast(x * 2, 1),
+    "permuted": lambda x: functional.permute_tensor(x * 2, [1, 2, 3, 0], dist.group.WORLD),
+}
+
+
+def bounded(rank):
     from torch_tpu._internal.dynamism import mark_dynamic
 
+    mark_dynamic(x := data(rank).to("tpu"), 0, 2, 8)
+    return x
+
+
+def bounded_in_a_region(call):
+    with fresh_world() as rank:
+        x = bounded(rank)
+        with pytest.raises(RuntimeError, match="mark_dynamic has bounded"), tpu_dist.spmd_safe():
+            BOUNDED_CALLS[call](x)
+
+
+@pytest.mark.parametrize("call", BOUNDED_CALLS)
+def test_a_region_refuses_a_bounded_tensor(ranks, call):
+    ranks.run(bounded_in_a_region, call)
+
+
+def bounded_in_a_loop():
+    with fresh_world() as rank:
+        x = bounded(rank)
+        with pytest.raises(RuntimeError):
+            with tpu_dist.spmd_safe():
+                for _ in range(60):
+                    dist.all_reduce(x := x / 4)
+            x.cpu()
+
+
+def test_a_bounded_tensor_gives_no_result_where_the_core_launches_a_loop(ranks):
+    ranks.run(bounded_in_a_loop)
+
+
+def made_of_a_bounded_tensor(folder):
     with fresh_world(TPU_DIST_DUMP=str(folder)) as rank:
-        x, world = data(rank).to("tpu"), dist.group.WORLD
-        mark_dynamic(x, 0, 2, 8)
-        for call in (
-            lambda: dist.all_reduce(x),
-            lambda: dist.all_reduce((x * 2)[1:]),
-            lambda: dist.all_gather_single(torch.empty(16, 4, device="tpu"), x * 2),
-            lambda: dist.broadcast(x * 2, 1),
-            lambda: functional.permute_tensor(x * 2, [1, 2, 3, 0], world),
-        ):
-            with pytest.raises(ValueError, match="mark_dynamic has bounded"), tpu_dist.spmd_safe():
-                call()
+        x = bounded(rank)
         with tpu_dist.spmd_safe():
             dist.all_reduce(sums := x.tanh().sum(0))
             dist.all_reduce(sums := sums.sin())
         torch.testing.assert_close(sums.cpu(), 4 * sum(data(each).tanh().sum(0) for each in range(4)).sin())
 
 
-def unmarked_in_a_region():
-    importlib.import_module("torch_tpu._internal.dynamism")
-    x = data(0).to("tpu")
-    with tpu_dist.spmd_safe():
-        for _ in range(100):
-            dist.all_reduce(x := x / 4)
-    torch.testing.assert_close(x.cpu(), data(0))
-
-
-def test_a_region_takes_no_plain_tensor_for_a_bounded_one(ranks):
-    ranks.run(unmarked_in_a_region)
-
-
-def test_a_region_refuses_a_bounded_tensor_and_still_fuses_what_is_made_of_one(ranks, tmp_path):
-    ranks.run(bounded_in_a_region, tmp_path)
+def test_a_region_fuses_what_is_made_of_a_bounded_tensor(ranks, tmp_path):
+    ranks.run(made_of_a_bounded_tensor, tmp_path)
     (fused,) = (text for name, text in modules(tmp_path, 0).items() if name.startswith("fused"))
     assert is_fused(fused) and fused.count("stablehlo.all_reduce") == 2
+
+
+def loops_in_a_region(folder, dumping):
+    importlib.import_module("torch_tpu._internal.dynamism")
+    with fresh_world(**({"TPU_DIST_DUMP": str(folder)} if dist.get_rank() in dumping else {})) as rank:
+        x = data(rank).to("tpu")
+        with tpu_dist.spmd_safe():
+            for _ in range(100):
+                dist.all_reduce(x := x / 4)
+        torch.testing.assert_close(x.cpu(), sum(map(data, range(4))) / 4)
+
+
+@pytest.mark.parametrize("dumping", [(), (2,), (0, 1, 2, 3)])
+def test_a_loop_in_a_region_is_right_and_is_dumped_whole(ranks, tmp_path, dumping):
+    ranks.run(loops_in_a_region, tmp_path, dumping)
+    for rank in dumping:
+        (fused,) = (text for name, text in modules(tmp_path, rank).items() if name.startswith("fused"))
+        assert fused.count("stablehlo.all_reduce") == 100
 
 
 def permutes_in_a_region(folder):

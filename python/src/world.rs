@@ -69,6 +69,11 @@ impl World {
         self.inner.uses_transfers()
     }
 
+    #[getter]
+    fn any_rank_dumps(&self) -> bool {
+        self.inner.any_rank_dumps()
+    }
+
     fn note_unfused(&self, py: Python, outline: &str, run: u64) {
         py.detach(|| self.inner.note_unfused(outline, run));
     }

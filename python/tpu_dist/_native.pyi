@@ -86,6 +86,7 @@ class Group:
 class World:
     handshake: str
     dump: Path | None
+    any_rank_dumps: bool
     uses_transfers: bool
     def __init__(
         self,

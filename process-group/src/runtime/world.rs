@@ -35,6 +35,8 @@ struct Extra {
     launched: u64,
     /// Whether it left one of them without knowing that the others had launched as many.
     in_doubt: bool,
+    /// Whether it has `TPU_DIST_DUMP` set.
+    dumps: bool,
 }
 
 /// A device's queue outlives a world, so a launch that found no partners would pair with the next world's.
@@ -120,6 +122,11 @@ impl World {
         self.0.size > 1 && self.0.settings.transfers != TransferSizes::Host
     }
 
+    /// Whether any rank saves its modules. That changes where a region is cut, so all ranks must follow it.
+    pub fn any_rank_dumps(&self) -> bool {
+        self.0.any_rank_dumps
+    }
+
     /// A name that is the same on every rank, and different in each attempt of the job: for keys in its store.
     pub fn attempt(&self) -> String {
         blake3::Hash::from(self.0.endpoint.secret("tpu-dist attempt name")).to_hex()[..32].to_owned()
@@ -144,6 +151,7 @@ impl World {
             settings: choices.clone(),
             launched: LAUNCHED.load(Ordering::Relaxed),
             in_doubt: LEFT_IN_DOUBT.load(Ordering::Relaxed),
+            dumps: settings.dump.is_some(),
         };
         join.extra = postcard::to_stdvec(&own).map_err(|error| failed(&error))?;
 
@@ -196,7 +204,8 @@ impl World {
         // tpurun takes the folder as a sign that failing ranks will have something to say.
         settings.flight_dir.as_deref().map(recorder::make_folder);
 
-        let world = Self(Arc::new(WorldCore::new(&config, endpoint, settings)));
+        let any_rank_dumps = extras.iter().any(|extra| extra.dumps);
+        let world = Self(Arc::new(WorldCore::new(&config, endpoint, settings, any_rank_dumps)));
         *world.0.credentials.lock() = credentials::share(&config);
         let control =
             control::ControlPlane::start(listener, config, Arc::new(Observer(Arc::downgrade(&world.0))));

@@ -43,6 +43,7 @@ pub(crate) struct WorldCore {
     pub rank: WorldRank,
     pub size: u32,
     pub settings: Settings,
+    pub any_rank_dumps: bool,
     pub endpoint: Endpoint,
     pub recorder: Recorder,
     pub device: DeviceState,
@@ -63,11 +64,17 @@ pub(crate) struct WorldCore {
 }
 
 impl WorldCore {
-    pub fn new(config: &control::Config, endpoint: Endpoint, settings: Settings) -> Self {
+    pub fn new(
+        config: &control::Config,
+        endpoint: Endpoint,
+        settings: Settings,
+        any_rank_dumps: bool,
+    ) -> Self {
         Self {
             rank: config.rank,
             size: config.peers.len() as u32,
             settings,
+            any_rank_dumps,
             endpoint,
             recorder: Recorder::default(),
             device: DeviceState::default(),

@@ -1,13 +1,16 @@
 """The collectives of this thread's open `spmd_safe` region, which the core has yet to launch."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from tpu_dist import _native
 from tpu_dist._core import events, seams
+from tpu_dist._errors import DistBackendError
 from tpu_dist._regions import guard, open_in, state
 
 
@@ -22,15 +25,32 @@ class _Region(threading.local):
 region = _Region()
 
 
+def mode() -> Any:
+    """The region's eager mode. In the usual one the core's own thread launches operations that repeat, at a
+    moment that we cannot see, and printing their graph meanwhile can crash the process."""
+    is_printed = region.world is not None and region.world.any_rank_dumps
+    return seams.modes.INTERNAL_DEFER_ALL if is_printed else seams.modes.DEFER_AND_FUSE
+
+
 def flush() -> None:
     """Launches the open region's collectives, with the compute around them."""
     launches, region.launches = region.launches, []
     if not launches:
         return
     results = [result for _, own in launches for result in own]
-    if region.world is not None and region.world.dump is not None:
-        region.world.dump_module("fused", seams.sync.computation_mlir(*results))
-    seams.sync.synchronize(results, wait=False)
+    try:
+        if region.world is not None and region.world.dump is not None:
+            region.world.dump_module("fused", seams.sync.computation_mlir(*results))
+        seams.sync.synchronize(results, wait=False)
+    except RuntimeError as error:
+        # MLIR writes a bounded dimension as a question mark.
+        if not re.search(r"tensor<(\d+x)*\?x", str(error)):
+            raise
+        raise DistBackendError(
+            "an spmd_safe region cannot be launched: a tensor has a dimension that torch_tpu's mark_dynamic "
+            "has bounded, and a collective needs one shape on every rank. Pad the tensor to its bound, or "
+            "leave it unmarked"
+        ) from error
     events.record(*(event for event, _ in launches))
 
 

@@ -6,7 +6,6 @@ import hashlib
 import math
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from tpu_dist._core import deferred, events, seams, witnesses
 from tpu_dist._errors import DistBackendError
 from tpu_dist._native import lower_copy
 from tpu_dist._regions import guard, open_in, state
-from tpu_dist._tensors import _bits, fresh_copy
+from tpu_dist._tensors import fresh_copy
 
 _KERNEL = "tpu_dist_collective"
 _finished = False
@@ -108,26 +107,13 @@ def copier(dtype: torch.dtype, shape: torch.Size) -> Program:
 
 
 def is_bounded(tensor: torch.Tensor) -> bool:
-    """Whether the core's `mark_dynamic` has made its buffer larger than its shape. Only a program that has
-    imported that function pays for the question."""
-    if "torch_tpu._internal.dynamism" not in sys.modules or not tensor.numel():
-        return False
-    if not state.depth:
-        return bool(seams.dynamism.get_dynamism_info(tensor))
-    # That would launch what is deferred, and so cut the region. But the core refuses a bounded operand as it
-    # writes a kernel's module, and never launches a kernel whose result is unused.
-    flags = _bits((tensor if tensor._base is None else tensor._base).data).logical_not()
-    results, deadline = copier(flags.dtype, flags.shape).call([flags]), time.monotonic() + 10
-    while True:
-        try:
-            seams.sync.computation_mlir(*results)
-            return False
-        except RuntimeError as error:
-            if "failed to specialize custom kernel" in str(error):
-                return True
-            # The core's own thread has launched a part of the graph meanwhile.
-            if "no deferred op" not in str(error) or time.monotonic() > deadline:
-                raise
+    """Whether the core's `mark_dynamic` has made its buffer larger than its shape.
+
+    Asking launches what is deferred. So it is done only in a program that has imported that function, and
+    never in a region, which that would cut. There the core refuses the operand as the region is launched.
+    """
+    may_be = "torch_tpu._internal.dynamism" in sys.modules and not state.depth and tensor.numel()
+    return bool(may_be and seams.dynamism.get_dynamism_info(tensor))
 
 
 def note_witness(witness: torch.Tensor) -> None:

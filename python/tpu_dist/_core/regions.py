@@ -23,7 +23,7 @@ def take_over() -> None:
                 with guard:
                     open_in.add(threading.get_ident())
                 deferred.cut()
-                seams.modes._push_eager_mode(seams.modes.DEFER_AND_FUSE)
+                seams.modes._push_eager_mode(deferred.mode())
             state.depth += 1
         cores_enter()
 

@@ -69,7 +69,8 @@ distributed = _Seam(
 )
 modes = _Seam(
     "_internal.execution_mode.execution_mode_impl",
-    "_get_eager_mode _push_eager_mode _pop_eager_mode DEFER_NEVER DEFER_AND_FUSE INTERNAL_COMPILE_FX_GRAPH",
+    "_get_eager_mode _push_eager_mode _pop_eager_mode DEFER_NEVER DEFER_NEVER_AND_LAUNCH_BLOCKING "
+    "DEFER_AND_FUSE INTERNAL_DEFER_ALL INTERNAL_COMPILE_FX_GRAPH",
 )
 kernels = _Seam(
     "_internal.pallas.tpu_torch_pallas", "register_custom_kernel lookup_custom_kernel call_custom_kernel"

@@ -142,8 +142,11 @@ def _checked(name: str, key: str) -> Callable[..., Any]:
         mode = seams.modes._get_eager_mode()
         if (result := _stand_in(operator, args, kwargs, mode)) is not NotImplemented:
             return result
-        is_deferred = mode in (seams.modes.DEFER_AND_FUSE, seams.modes.INTERNAL_COMPILE_FX_GRAPH)
-        seams.modes._push_eager_mode(mode if is_deferred else seams.modes.DEFER_AND_FUSE)
+        is_traced = mode == seams.modes.INTERNAL_COMPILE_FX_GRAPH
+        if not is_traced:
+            # Printing a graph can crash the process if the core's own thread launches a part of it meanwhile.
+            seams.sync.synchronize(None, wait=False)
+        seams.modes._push_eager_mode(mode if is_traced else seams.modes.INTERNAL_DEFER_ALL)
         try:
             result = cores.call_boxed(keys, *args, **kwargs)
         except RuntimeError as error:
@@ -155,12 +158,12 @@ def _checked(name: str, key: str) -> Callable[..., Any]:
             seams.modes._pop_eager_mode()
         # A kernel that returns nothing writes to its arguments.
         written = [leaf for leaf in tree_leaves(args if result is None else result) if torch.is_tensor(leaf)]
-        refusal = _try_to_compile(written, can_run=mode != seams.modes.INTERNAL_COMPILE_FX_GRAPH)
+        refusal = _try_to_compile(written, can_run=not is_traced)
         if refusal is not None:
             # The core launches whatever is still referred to.
             del result, written
             raise refused(refusal)
-        if not is_deferred:
+        if mode in (seams.modes.DEFER_NEVER, seams.modes.DEFER_NEVER_AND_LAUNCH_BLOCKING):
             seams.sync.synchronize(written, wait=False)
         return result
 
