@@ -25,6 +25,24 @@ def killed_on_device():
     dist.all_reduce(x, async_op=True).wait(timedelta(seconds=60))
 
 
+def refused_on_one_rank():
+    import tpu_dist
+    from torch_tpu._internal.dynamism import mark_dynamic
+
+    for step in range(2):
+        x = torch.full((4, 4), 10.0**step + dist.get_rank()).to("tpu")
+        if step == dist.get_rank() == 0:
+            mark_dynamic(x, 0, 2, 8)
+        try:
+            with tpu_dist.spmd_safe():
+                for _ in range(int(os.environ["CALLS"])):
+                    dist.all_reduce(x := x / 2)
+            print("a result:", x.cpu())
+        except RuntimeError:
+            if step:
+                raise
+
+
 def killed_in_a_transfer():
     from tpu_dist._core import virtual
 

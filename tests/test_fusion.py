@@ -91,14 +91,12 @@ def test_a_region_refuses_a_bounded_tensor(ranks, call):
 def bounded_in_a_loop():
     with fresh_world() as rank:
         x = bounded(rank)
-        with pytest.raises(RuntimeError):
-            with tpu_dist.spmd_safe():
-                for _ in range(60):
-                    dist.all_reduce(x := x / 4)
-            x.cpu()
+        with pytest.raises(RuntimeError, match=r"has bounded|specialize custom kernel"), tpu_dist.spmd_safe():
+            for _ in range(60):
+                dist.all_reduce(x := x / 4)
 
 
-def test_a_bounded_tensor_gives_no_result_where_the_core_launches_a_loop(ranks):
+def test_a_region_refuses_a_bounded_tensor_where_the_core_launches_a_loop(ranks):
     ranks.run(bounded_in_a_loop)
 
 
@@ -118,12 +116,17 @@ def test_a_region_fuses_what_is_made_of_a_bounded_tensor(ranks, tmp_path):
 
 
 def loops_in_a_region(folder, dumping):
+    from torch_tpu._internal.execution_mode import EagerMode, set_eager_mode
+
     importlib.import_module("torch_tpu._internal.dynamism")
     with fresh_world(**({"TPU_DIST_DUMP": str(folder)} if dist.get_rank() in dumping else {})) as rank:
         x = data(rank).to("tpu")
-        with tpu_dist.spmd_safe():
-            for _ in range(100):
+        with tpu_dist.spmd_safe(), warnings.catch_warnings(action="ignore"):
+            for _ in range(50):
                 dist.all_reduce(x := x / 4)
+            with set_eager_mode(EagerMode.DEFER_AND_FUSE):
+                for _ in range(50):
+                    dist.all_reduce(x := x / 4)
         torch.testing.assert_close(x.cpu(), sum(map(data, range(4))) / 4)
 
 

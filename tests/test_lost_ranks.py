@@ -40,6 +40,13 @@ def test_a_killed_root_is_named_on_the_device_route_and_tpurun_prints_the_diagno
     assert "No record from rank 0" in output
 
 
+@pytest.mark.parametrize("calls", ["1", "60"])
+def test_no_later_launch_pairs_with_a_region_that_one_rank_could_not_launch(calls):
+    output = failed_job("refused_on_one_rank", CALLS=calls)
+    assert re.search(r"failed on rank 0: .*(has bounded|specialize custom kernel)", output), output
+    assert "a result:" not in output, output
+
+
 def test_a_mismatch_of_known_signatures_is_found_without_the_devices_help():
     output = failed_job("late_mismatch", TPU_DIST_VIRTUAL_CHECK="off")
     tables = re.findall(r"all_reduce #3 .*\n.*rank 0  all_reduce sum.*\n.*rank 1  all_reduce max", output)

@@ -1,5 +1,6 @@
 """Messages from device to device."""
 
+import contextlib
 import re
 import time
 from datetime import timedelta
@@ -214,10 +215,33 @@ def unusual_buffers():
     dist.recv(y := room(), rank ^ 1)
     dist.all_reduce(y)
     assert torch.equal(bits(y), bits(2 * sum(map(large, range(4)))))
+    for view in (lambda whole: whole[1:], lambda whole: whole.t()[1:]):
+        dist.send(view(x * 2), rank ^ 1)
+        dist.recv(y := torch.empty(129, 130, device="tpu"), rank ^ 1)
+        assert torch.equal(y.cpu(), view(2 * large(rank ^ 1)))
 
 
 def test_a_bounded_dynamic_tensor_is_sent_at_its_size_and_refused_by_a_collective(ranks):
     ranks.run(unusual_buffers)
+
+
+def bounded_ring_in_a_region():
+    from torch_tpu._internal.dynamism import mark_dynamic
+
+    with fresh_world(timeout=30) as rank:
+        three = dist.new_group([0, 1, 2])
+        for region in (contextlib.nullcontext, tpu_dist.spmd_safe):
+            if rank < 3:
+                mark_dynamic(x := large(rank).to("tpu"), 0, 2, 200)
+                rows = torch.empty(3 * 130, 130, device="tpu")
+                with region():
+                    dist.all_gather(list(rows.chunk(3)), x * 2, three)
+                assert torch.equal(rows.cpu(), 2 * torch.cat([large(each) for each in range(3)]))
+        dist.all_reduce(torch.ones(1))
+
+
+def test_a_ring_in_a_region_takes_a_bounded_tensor_at_its_size(ranks):
+    ranks.run(bounded_ring_in_a_region)
 
 
 def mismatched(folder, dtype, shape):

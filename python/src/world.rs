@@ -82,6 +82,10 @@ impl World {
         py.detach(|| self.inner.open_region()).map_err(raise)
     }
 
+    fn fail_region(&self, py: Python, reason: String) {
+        py.detach(|| self.inner.fail_region(reason));
+    }
+
     fn close_region(&self) {
         self.inner.close_region();
     }

@@ -22,7 +22,7 @@ from tpu_dist import (
     _world,
 )
 from tpu_dist._compat import NAME
-from tpu_dist._errors import ArgumentError, CollectiveTimeoutError, DistBackendError
+from tpu_dist._errors import BOUNDED, ArgumentError, CollectiveTimeoutError, DistBackendError
 from tpu_dist._operands import Operands, Side, Sides, each
 from tpu_dist._profiling import Span
 from tpu_dist._regions import state
@@ -135,11 +135,8 @@ class Backend(C10dBackend):
         device = world.device
         assert world.executor is not None
         world.executor.refuse_tracing(name)
-        if any(map(world.executor.is_bounded, each(inputs))) and self.native.may_launch():
-            raise ArgumentError(
-                f"{name}: a tensor has a dimension that torch_tpu's mark_dynamic has bounded, and a "
-                "collective needs one shape on every rank. Pad the tensor to its bound, or leave it unmarked"
-            )
+        if world.executor.finds_bounded(each(inputs)) and self.native.may_launch():
+            raise ArgumentError(f"{name}: {BOUNDED}")
         if (
             get_ident() != _threads.MAIN
             and not is_barrier

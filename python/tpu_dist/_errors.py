@@ -10,6 +10,11 @@ __all__ = [
     "PeerLostError",
 ]
 
+BOUNDED = (
+    "a tensor has a dimension that torch_tpu's mark_dynamic has bounded, and a collective needs one shape on "
+    "every rank. Pad the tensor to its bound, or leave it unmarked"
+)
+
 
 class _Failure(DistBackendError):
     """The extension sets these fields on a plain `DistBackendError` of ours too."""

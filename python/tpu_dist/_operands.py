@@ -10,6 +10,7 @@ import torch
 
 from tpu_dist import _environment, _threads
 from tpu_dist._native import count_staged, is_whole, needs_staging, while_thread_rests
+from tpu_dist._regions import state
 from tpu_dist._tensors import SAME_BITS, _bits, dense, fresh_copy
 
 P = ParamSpec("P")
@@ -143,8 +144,11 @@ class Operands:
         return transfers.hold_to_send(dense(_real(transfers.at_true_size(next(each(self.inputs))))))
 
     def pack_for_ring(self, slots: Sequence[Slot], writes: bool) -> list[torch.Tensor]:
-        from tpu_dist._core import transfers
+        from tpu_dist._core import deferred, transfers
 
+        if state.depth:
+            # Here, so that it does not depend on which ranks ask for true sizes.
+            deferred.cut()
         cut = transfers.at_true_size
         self.inputs = [list(map(cut, side)) if isinstance(side, list) else cut(side) for side in self.inputs]
         self.targets = [(tensor, None) for tensor in each(self.outputs) if writes]

@@ -381,6 +381,13 @@ TABLE = (
         "_core.regions:take_over",
     ),
     Patch(
+        "_push_eager_mode",
+        "A region that TPU_DIST_DUMP prints must not launch meanwhile",
+        _CORE,
+        FIRST_TPU_GROUP,
+        "_core.regions:defer_dumped_regions",
+    ),
+    Patch(
         "SplitCompiler, is_collective_op",
         "Collectives in a compiled graph must get our checks and launch order",
         _CORE,

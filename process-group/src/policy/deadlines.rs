@@ -87,6 +87,11 @@ impl<C: Clone, E> Deadlines<C, E> {
         self.unfinished.front()
     }
 
+    /// The last of the launches that have yet to finish.
+    pub fn newest(&self) -> Option<&Launch<C>> {
+        self.unfinished.back().map(|(launch, _)| launch)
+    }
+
     /// When the device came to its launch, and for how long it has been seen at it.
     fn time_at(&self, launch: &Launch<C>) -> (Instant, Duration) {
         let since = launch.at.max(self.last_finish.unwrap_or(launch.at));

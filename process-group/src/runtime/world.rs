@@ -20,6 +20,7 @@ use crate::runtime::group::Group;
 use crate::runtime::monitor;
 use crate::settings::{Settings, TransferSizes, stuck_exit};
 use crate::state::recorder;
+use crate::state::started::Started;
 use crate::state::world::{LAUNCHED, WorldCore};
 
 /// How long a rank that leaves waits for its last messages to be heard.
@@ -273,6 +274,15 @@ impl World {
             if self.0.settings.frontend.interrupted() {
                 return Err(Error::Interrupted);
             }
+        }
+    }
+
+    /// Fails the device route, since the core has refused what a region deferred. The other ranks may have
+    /// launched theirs, and this rank's next launch would pair with it.
+    pub fn fail_region(&self, reason: String) {
+        let newest = self.0.device.launches.deadlines().newest().cloned();
+        if let Some(started) = newest.map(|launch| Started::of_launch(&self.0, &launch)) {
+            self.0.fail_device(&started, monitor::first_cause(&started, Error::Backend(reason)));
         }
     }
 

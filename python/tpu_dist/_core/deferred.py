@@ -4,13 +4,12 @@ import contextlib
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from tpu_dist import _native
 from tpu_dist._core import events, seams
-from tpu_dist._errors import DistBackendError
+from tpu_dist._errors import BOUNDED, DistBackendError
 from tpu_dist._regions import guard, open_in, state
 
 
@@ -25,11 +24,9 @@ class _Region(threading.local):
 region = _Region()
 
 
-def mode() -> Any:
-    """The region's eager mode. In the usual one the core's own thread launches operations that repeat, at a
-    moment that we cannot see, and printing their graph meanwhile can crash the process."""
-    is_printed = region.world is not None and region.world.any_rank_dumps
-    return seams.modes.INTERNAL_DEFER_ALL if is_printed else seams.modes.DEFER_AND_FUSE
+def is_dumped() -> bool:
+    """Whether some rank prints the open region's graph."""
+    return region.world is not None and region.world.any_rank_dumps
 
 
 def flush() -> None:
@@ -37,20 +34,22 @@ def flush() -> None:
     launches, region.launches = region.launches, []
     if not launches:
         return
-    results = [result for _, own in launches for result in own]
+    results, world = [result for _, own in launches for result in own], region.world
     try:
-        if region.world is not None and region.world.dump is not None:
-            region.world.dump_module("fused", seams.sync.computation_mlir(*results))
+        if world is not None and world.dump is not None:
+            world.dump_module("fused", seams.sync.computation_mlir(*results))
         seams.sync.synchronize(results, wait=False)
+        for _, own in launches:
+            # This raises for a launch that the core began by itself and could not make. It does not wait.
+            seams.mlir.get_device_layout_if_materialized(own[0])
     except RuntimeError as error:
         # MLIR writes a bounded dimension as a question mark.
-        if not re.search(r"tensor<(\d+x)*\?x", str(error)):
-            raise
-        raise DistBackendError(
-            "an spmd_safe region cannot be launched: a tensor has a dimension that torch_tpu's mark_dynamic "
-            "has bounded, and a collective needs one shape on every rank. Pad the tensor to its bound, or "
-            "leave it unmarked"
-        ) from error
+        is_bounded = re.search(r"tensor<(\d+x)*\?x", str(error))
+        if world is not None:
+            world.fail_region(BOUNDED if is_bounded else str(error))
+        if is_bounded:
+            raise DistBackendError(f"an spmd_safe region cannot be launched: {BOUNDED}") from error
+        raise
     events.record(*(event for event, _ in launches))
 
 

@@ -6,7 +6,7 @@ import hashlib
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -109,11 +109,15 @@ def copier(dtype: torch.dtype, shape: torch.Size) -> Program:
 def is_bounded(tensor: torch.Tensor) -> bool:
     """Whether the core's `mark_dynamic` has made its buffer larger than its shape.
 
-    Asking launches what is deferred. So it is done only in a program that has imported that function, and
-    never in a region, which that would cut. There the core refuses the operand as the region is launched.
+    Asking launches what is deferred, so it is done only in a program that has imported that function.
     """
-    may_be = "torch_tpu._internal.dynamism" in sys.modules and not state.depth and tensor.numel()
+    may_be = "torch_tpu._internal.dynamism" in sys.modules and tensor.numel()
     return bool(may_be and seams.dynamism.get_dynamism_info(tensor))
+
+
+def finds_bounded(operands: Iterable[torch.Tensor]) -> bool:
+    """It does not ask in a region, which that would cut. There the core refuses them at the launch."""
+    return not state.depth and any(map(is_bounded, operands))
 
 
 def note_witness(witness: torch.Tensor) -> None:
@@ -143,7 +147,7 @@ class Executor:
     """The extension calls these methods, under the `Executor` trait's contract."""
 
     compile = Program
-    is_bounded = staticmethod(is_bounded)
+    finds_bounded = staticmethod(finds_bounded)
     drain = staticmethod(drain)
 
     def __init__(self, size: int, device_ids: Callable[[], list[int]]) -> None:

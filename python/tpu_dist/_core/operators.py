@@ -116,7 +116,7 @@ def run_agreed(
         # The result may be the launch's witness, which the user must not write to.
         return executor.run(programs[repr(groups)], inputs)[0].clone()
 
-    if graph is None or any(map(executor.is_bounded, inputs)):
+    if graph is None or executor.finds_bounded(inputs):
         return None
     backend.prepare_graph()
     graph.note_site()

@@ -1,6 +1,7 @@
 """Eager `spmd_safe` regions, in which the core defers our collectives and fuses them with the rest."""
 
 import threading
+from typing import Any
 
 from tpu_dist import _backlog, _callbacks, _threads, _world
 from tpu_dist._core import deferred, seams
@@ -23,7 +24,7 @@ def take_over() -> None:
                 with guard:
                     open_in.add(threading.get_ident())
                 deferred.cut()
-                seams.modes._push_eager_mode(deferred.mode())
+                seams.modes._push_eager_mode(seams.modes.DEFER_AND_FUSE)
             state.depth += 1
         cores_enter()
 
@@ -43,3 +44,15 @@ def take_over() -> None:
                     _backlog.land()
 
     seams.distributed.enter_spmd_safe_region, seams.distributed.exit_spmd_safe_region = enter, leave
+
+
+def defer_dumped_regions() -> None:
+    """In the other eager modes the core's own thread launches operations at a moment that we cannot see, and
+    printing their graph meanwhile can crash the process."""
+    cores_push = seams.modes._push_eager_mode
+
+    def push(mode: Any) -> None:
+        is_printed = deferred.is_dumped() and mode != seams.modes.INTERNAL_COMPILE_FX_GRAPH
+        cores_push(seams.modes.INTERNAL_DEFER_ALL if is_printed else mode)
+
+    seams.modes._push_eager_mode = push

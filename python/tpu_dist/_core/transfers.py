@@ -80,10 +80,13 @@ class Transfers:
 
 def at_true_size(tensor: torch.Tensor) -> torch.Tensor:
     """A bounded tensor's buffer is larger than its shape, and only the host can cut it down."""
-    if not executor.is_bounded(tensor if tensor._base is None else tensor._base):
+    base = tensor if tensor._base is None else tensor._base
+    if not executor.is_bounded(base):
         return tensor
-    count_staged(2 * tensor.nbytes)
-    return tensor.detach().cpu().to(tensor.device)
+    count_staged(base.nbytes + tensor.nbytes)
+    # The core cannot read a view of one.
+    whole = base.detach().cpu()
+    return (whole if base is tensor else tensor._view_func(whole)).to(tensor.device)  # type: ignore[attr-defined]
 
 
 def hold(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
