@@ -102,12 +102,12 @@ def test_the_demo_learns_and_its_ranks_do_not_warn_of_a_timer(ranks):
 
 
 def warns_at_every_step():
-    from tpu_dist import _ddp_timer
+    from tpu_dist._patches import ddp_timer
 
     before = vars(dist.Logger)["set_runtime_stats_and_log"]
     # As when the first group is made in a fake mode.
     with FakeTensorMode():
-        _ddp_timer.silence()
+        ddp_timer.silence()
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
     with warnings.catch_warnings(record=True, action="default") as caught:
         for _ in range(3):

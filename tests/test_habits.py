@@ -295,7 +295,7 @@ def test_sampling_by_exponential_noise_never_picks_an_impossible_token(ranks, dt
 
 def cache_hits():
     from torch._dynamo.utils import counters
-    from tpu_dist._core import kernels
+    from tpu_dist._patches import kernels
 
     hits, ours = [], kernels.REVISION
     for revision in (ours, ours, uuid.uuid4().int):
@@ -326,14 +326,14 @@ def test_a_tensor_with_a_null_storage_is_an_error_to_use_and_no_abort(ranks):
 
 
 def warnings_about_grad():
-    from tpu_dist._core import kernels
+    from tpu_dist._patches import gradients
 
     layer, x = torch.nn.Linear(4, 3).to("tpu"), torch.ones(2, 4, device="tpu")
 
     def count(step, is_filtered=True):
         with warnings.catch_warnings(record=True, action="always") as caught:
             if is_filtered:
-                kernels.ignore_own_reads_of_grad()
+                gradients.ignore_own_reads_of_grad()
             step()
         return sum(".grad attribute" in str(warning.message) for warning in caught)
 

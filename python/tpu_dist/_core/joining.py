@@ -3,11 +3,8 @@
 The core reads its rank and its slice from the environment, once, as its runtime starts.
 """
 
-import functools
 import os
 import socket
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -18,8 +15,6 @@ from tpu_dist._core import seams, virtual
 from tpu_dist._errors import DistBackendError
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_seeds: list[Callable[[], None]] = []
-"""The last seeding before the device's first use."""
 _meeting_place: dist.Store | None = None
 _has_joined = False
 """The variables are ours, not a launcher's."""
@@ -123,36 +118,3 @@ def take_ranks_from_groups() -> None:
         if not ranks and not dist.is_initialized() and rank >= 0:
             join_by_group(store, rank, size, backend)
         return torchs(size, rank, ranks, backend, store, *args, **kwargs)
-
-
-def seed_at_first_use() -> None:
-    """Seeding starts the runtime. In a DataLoader's worker or the parent of `mp.spawn` that would take
-    a rank's chip, and in a child it would come before the rank is known."""
-    module: Any = sys.modules["torch.tpu"]
-    # torch's name for a device that is in use. Only then does activation checkpointing save its generator.
-    module._initialized = False
-
-    def put_off(method: Callable[[int], None]) -> Callable[[int], None]:
-        seed_now = seams.as_torch_calls(method)
-
-        @functools.wraps(method)
-        def seed_later(seed: int) -> None:
-            _seeds.clear()
-            if module._initialized or seams.device_ops._is_initialized():
-                seed_now(seed)
-            else:
-                _seeds.append(functools.partial(seed_now, seed))
-
-        return seed_later
-
-    @_compat.wrap(module, "_lazy_init")
-    def lazy_init(cores: Callable[[], None]) -> None:
-        """torch calls it once, before the first operation on the device."""
-        _environment.require_libtpu()
-        cores()
-        join_by_environment()
-        module._initialized = True
-        while _seeds:
-            _seeds.pop()()
-
-    module.manual_seed, module.manual_seed_all = put_off(module.manual_seed), put_off(module.manual_seed_all)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tpu_dist._compat import NAME, wrap
-from tpu_dist._core.indices import OWN
+from tpu_dist._patches.indices import OWN
 
 
 def supply_backend() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tpu_dist._compat import wrap
-from tpu_dist._core.indices import OWN, host_devices
+from tpu_dist._patches.indices import OWN, host_devices
 
 
 def _local_world_size() -> int:

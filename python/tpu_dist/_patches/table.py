@@ -1,16 +1,6 @@
-"""Everything that this package changes in another one. It imports no torch, so that `doctor` can list it."""
+"""Each patch, why it is there, and when it is applied."""
 
 import dataclasses
-import functools
-import logging
-import pkgutil
-import sys
-import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
-
-from tpu_dist import _environment
 
 AT_IMPORT = "import torch, with a TPU or a virtual slice"
 VIRTUAL = "import torch, on a virtual slice"
@@ -65,70 +55,70 @@ TABLE = (
         "It would give the name back to torch-tpu's group",
         _CORE,
         AT_IMPORT,
-        "_core.startup:keep_the_name",
+        "_patches.cores_helpers:keep_the_name",
     ),
     Patch(
         "c10d._new_process_group_helper",
         "With no backend named, torch would set ours up for tpu tensors but not for CPU ones",
         _TORCH,
         AT_IMPORT,
-        "_compat:become_default",
+        "_patches.groups:become_default",
     ),
     Patch(
         "aten::record_stream",
         "FSDP1 calls it, and torch-tpu has no kernel",
         _CORE,
         AT_IMPORT,
-        "_core.kernels:allow_record_stream",
+        "_patches.storages:allow_record_stream",
     ),
     Patch(
         "aten::_has_compatible_shallow_copy_type",
         "A moved model would get new parameters: an earlier optimizer would miss them, and FSDP would fail",
         _CORE,
         AT_IMPORT,
-        "_core.kernels:keep_parameters_when_moved",
+        "_patches.storages:keep_parameters_when_moved",
     ),
     Patch(
         "the operators of SyncBatchNorm",
         "torch-tpu has no kernels",
         _CORE,
         AT_IMPORT,
-        "_core.batch_norm:supply",
+        "_patches.sync_batch_norm:supply",
     ),
     Patch(
         "the operators of GradScaler",
         "torch-tpu has no kernels",
         _CORE,
         AT_IMPORT,
-        "_core.kernels:supply_gradient_scaling",
+        "_patches.mixed_precision:supply_gradient_scaling",
     ),
     Patch(
         "aten::addmm with out_dtype",
         "torch-tpu writes an invalid module",
         _CORE,
         AT_IMPORT,
-        "_core.kernels:mend_mixed_addmm",
+        "_patches.mixed_precision:mend_mixed_addmm",
     ),
     Patch(
         "aten::exponential_",
         "torch-tpu draws zeros, which make a sampler pick a token at random",
         _CORE,
         AT_IMPORT,
-        "_core.kernels:mend_exponential",
+        "_patches.randomness:mend_exponential",
     ),
     Patch(
         "aten::set_, with a null storage",
         "torch-tpu would abort",
         _CORE,
         AT_IMPORT,
-        "_core.kernels:allow_null_storages",
+        "_patches.storages:allow_null_storages",
     ),
     _at_import_of(
         "torch_remat._placeholder",
         "torch_remat's placeholders",
         "torch-tpu cannot make a view of a tensor with no data",
         "torch-remat 0.2",
-        "_core.remat:allow_views",
+        "_patches.remat:allow_views",
     ),
     Patch(
         "torch.tpu.manual_seed, manual_seed_all, _lazy_init, _initialized",
@@ -136,7 +126,7 @@ TABLE = (
         "checkpointing would draw other dropout masks",
         _CORE,
         AT_IMPORT,
-        "_core.joining:seed_at_first_use",
+        "_patches.randomness:seed_at_first_use",
     ),
     Patch(
         "the making of the default group",
@@ -150,77 +140,77 @@ TABLE = (
         _LOCAL_RANK,
         _TORCH,
         AT_IMPORT,
-        "_core.indices:in_accelerator",
+        "_patches.indices:in_accelerator",
     ),
     Patch(
         "Tensor.to, a storage's to",
         f"{_LOCAL_RANK}, and a tensor that is there must not be copied",
         _TORCH,
         AT_IMPORT,
-        "_core.indices:in_moves",
+        "_patches.indices:in_moves",
     ),
     Patch(
         "torch.tpu.set_device, get_rng_state, set_rng_state",
         _LOCAL_RANK,
         _CORE,
         AT_IMPORT,
-        "_core.indices:in_device_module",
+        "_patches.indices:in_device_module",
     ),
     Patch(
         "a group's device_id",
         f"{_LOCAL_RANK}, and a gloo group must not inherit it",
         _TORCH,
         AT_IMPORT,
-        "_core.indices:in_groups",
+        "_patches.indices:in_groups",
     ),
     Patch(
         "DDP's device_ids",
         _LOCAL_RANK,
         _TORCH,
         AT_IMPORT,
-        "_core.indices:in_ddp",
+        "_patches.indices:in_ddp",
     ),
     Patch(
         "torch.load's map_location",
         _LOCAL_RANK,
         _TORCH,
         AT_IMPORT,
-        "_core.indices:in_loading",
+        "_patches.indices:in_loading",
     ),
     _at_import_of(
         "safetensors.torch",
         "safetensors' load_file",
         "It does not know the device, so Accelerate could not resume",
         "safetensors 0.8",
-        "_core.indices:in_safetensors",
+        "_patches.indices:in_safetensors",
     ),
     Patch(
         "FakeTensor's device",
         f"{_LOCAL_RANK}, under torch.compile too",
         _TORCH,
         AT_IMPORT,
-        "_core.indices:in_fake_tensors",
+        "_patches.indices:in_fake_tensors",
     ),
     _at_import_of(
         "torch.distributed.fsdp._init_utils",
         "FSDP1's device_id",
         _LOCAL_RANK,
         _TORCH,
-        "_core.indices:in_fsdp1",
+        "_patches.indices:in_fsdp1",
     ),
     Patch(
         "AOTAutogradCacheDetails",
         "The key of torch.compile's cache must name our kernels, and the slice if it is virtual",
         _TORCH,
         AT_IMPORT,
-        "_core.startup:key_compile_cache",
+        "_patches.compiling:key_compile_cache",
     ),
     Patch(
         "torch.compile's mode",
         "torch-tpu refuses Inductor's modes, such as reduce-overhead",
         _CORE,
         AT_IMPORT,
-        "_core.startup:ignore_inductors_modes",
+        "_patches.compiling:ignore_inductors_modes",
     ),
     Patch(
         "sys.exit",
@@ -234,28 +224,28 @@ TABLE = (
         "It has no rule for torch-tpu's attention",
         _TORCH,
         AT_IMPORT,
-        "_core.attention:shard",
+        "_patches.attention:shard",
     ),
     _at_import_of(
         "torch.distributed.tensor.experimental._context_parallel._attention",
         "context_parallel's handlers",
         "Its ring needs a log-sum-exp, which torch-tpu's attention does not return",
         _TORCH,
-        "_core.attention:join_rings",
+        "_patches.attention:join_rings",
     ),
     _at_import_of(
         "accelerate.state",
         "accelerate.PartialState._prepare_backend",
         "It knows no backend for the device, and each rank would train alone",
         _ACCELERATE,
-        "_accelerate:supply_backend",
+        "_patches.accelerate:supply_backend",
     ),
     _at_import_of(
         "accelerate.commands.launch",
         "accelerate launch",
         "It would start one process, whatever --num_processes says",
         _ACCELERATE,
-        "_accelerate:launch_on_every_device",
+        "_patches.accelerate:launch_on_every_device",
     ),
     *(
         _at_import_of(
@@ -263,7 +253,7 @@ TABLE = (
             f"the connector of {module.partition('.trainer')[0].removesuffix('.connector')}",
             "It would train on the CPU",
             "lightning 2.6",
-            "_lightning:support",
+            "_patches.lightning:support",
             module,
         )
         for module in _LIGHTNING_CONNECTORS
@@ -294,21 +284,21 @@ TABLE = (
         "torch's flight recorder would record our calls a second time",
         _TORCH,
         FIRST_GROUP,
-        "_compat:record_once",
+        "_patches.groups:record_once",
     ),
     Patch(
         "ProcessGroup.split_group",
         "It crashes on a rank outside the new group",
         "torch 2.15",
         FIRST_GROUP,
-        "_compat:mend_split_group",
+        "_patches.groups:mend_split_group",
     ),
     Patch(
         "ProcessGroup.gather_single",
         "It does not reach a backend written in Python",
         "torch 2.15",
         FIRST_GROUP,
-        "_compat:mend_gather_single",
+        "_patches.groups:mend_gather_single",
     ),
     Patch(
         "c10d._finalize_shrunk_group",
@@ -322,14 +312,14 @@ TABLE = (
         "torch would hand us a copy of the view, and drop the result",
         _TORCH,
         FIRST_GROUP,
-        "_lazy_views:pass_views_on",
+        "_patches.lazy_views:pass_views_on",
     ),
     Patch(
         "aten::view_as_real, on conjugate views",
         "torch-tpu drops the conjugation where other devices refuse, so a collective would send other values",
         _CORE,
         FIRST_TPU_GROUP,
-        "_lazy_views:refuse_real_views",
+        "_patches.lazy_views:refuse_real_views",
     ),
     Patch(
         "torch.accelerator.synchronize, torch.tpu.synchronize",
@@ -343,35 +333,35 @@ TABLE = (
         f"{_HOLDS_GIL}, where a tensor is a size, an index or a number",
         _TORCH,
         FIRST_TPU_GROUP,
-        "_core.reads:in_scalars",
+        "_patches.reads:in_scalars",
     ),
     Patch(
         "a storage's copy_ and _write_file",
         f"{_HOLDS_GIL}, in torch.save and pickle",
         _TORCH,
         FIRST_TPU_GROUP,
-        "_core.reads:in_storages",
+        "_patches.reads:in_storages",
     ),
     Patch(
         "Tensor.numpy, torch.asarray",
         _HOLDS_GIL,
         _TORCH,
         FIRST_TPU_GROUP,
-        "_core.reads:in_conversions",
+        "_patches.reads:in_conversions",
     ),
     Patch(
         "Python's warning filters",
         "torch-tpu reads the .grad of tensors that are not leaves, and torch would warn at every step",
         _CORE,
         FIRST_TPU_GROUP,
-        "_core.kernels:ignore_own_reads_of_grad",
+        "_patches.gradients:ignore_own_reads_of_grad",
     ),
     Patch(
         "DDP's logger, until its one warning has come",
         "Every rank would warn that it has no timer for this device",
         _TORCH,
         FIRST_TPU_GROUP,
-        "_ddp_timer:silence",
+        "_patches.ddp_timer:silence",
     ),
     Patch(
         "enter_spmd_safe_region, exit_spmd_safe_region",
@@ -413,21 +403,21 @@ TABLE = (
         "It knows only torch-tpu's own group, so a Pallas mesh would take ranks for device ids",
         _CORE,
         FIRST_TPU_GROUP,
-        "_core.startup:share_device_assignment",
+        "_patches.cores_helpers:share_device_assignment",
     ),
     Patch(
         "device_mesh.topology_aware_mesh",
         "Our planner lays the mesh out",
         _CORE,
         FIRST_TPU_GROUP,
-        "_core.startup:take_over_meshes",
+        "_patches.cores_helpers:take_over_meshes",
     ),
     Patch(
         "torch-tpu's exit handler",
         "It must run after we have left the job, which waits for the user's own handlers",
         _CORE,
         FIRST_TPU_GROUP,
-        "_core.startup:shut_down_last",
+        "_patches.cores_helpers:shut_down_last",
     ),
     Patch(
         "torch-tpu's log level",
@@ -521,51 +511,3 @@ TABLE = (
         "ray.train:_select_device_manager",
     ),
 )
-
-_outcomes: dict[str, str] = {}
-
-
-def step_aside(target: str, error: Exception) -> None:
-    """Notes that a patch does not fit what is installed."""
-    versions = next(patch.versions for patch in TABLE if patch.target == target)
-    _outcomes[target] = f"skipped: {error}"
-    message = f"tpu_dist: the patch of {target}, made for {versions}, does not fit and is left out: {error}"
-    try:
-        warnings.warn(message, stacklevel=1)
-    except UserWarning:
-        # Under `-W error` too, `import torch` must work.
-        logging.getLogger("tpu_dist").warning(message)
-
-
-def apply(when: str, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-    """Applies the patches that are due, each once and in the table's order."""
-    for patch in TABLE:
-        if patch.when == when and patch.target not in _outcomes:
-            _outcomes[patch.target] = "applied"
-            try:
-                with around():
-                    needless = pkgutil.resolve_name(f"tpu_dist.{patch.function}")(*patch.args)
-                if needless:
-                    _outcomes[patch.target] = f"skipped: {needless}"
-            except Exception as error:
-                step_aside(patch.target, error)
-
-
-def _load_then_apply(when: str, load: _environment.Load, module: ModuleType) -> None:
-    load(module)
-    apply(when)
-
-
-def watch_imports() -> None:
-    """Has each patch of another package applied as that is imported, if it ever is."""
-    for patch in TABLE:
-        if patch.module in sys.modules:
-            apply(patch.when)
-        elif patch.module is not None:
-            around = functools.partial(_load_then_apply, patch.when)
-            sys.meta_path.insert(0, _environment.Watcher(patch.module, around))
-
-
-def status() -> dict[str, str]:
-    """For each target, in this process: `applied`, `waiting`, or `skipped: ` and why."""
-    return {patch.target: _outcomes.get(patch.target, "waiting") for patch in TABLE}

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpu_dist._compat import wrap
-from tpu_dist._core.indices import OWN
+from tpu_dist._patches.indices import OWN
 
 
 class _Placeholder(torch.Tensor):

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tpu_dist._core import kernels
-from tpu_dist._core.kernels import widened
+from tpu_dist._patches import kernels
+from tpu_dist._patches.kernels import widened
 
 
 def _all_but_channels(values: Tensor) -> list[int]:

@@ -1,0 +1,67 @@
+"""`torch.distributed`'s handling of groups and backends."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from tpu_dist._compat import NAME, wrap
+
+_MENDED = "this torch does not need it"
+
+
+def _is_ours(group: dist.ProcessGroup) -> bool:
+    return any(group._get_backend(device).name() == NAME for device in group._device_types)
+
+
+def record_once() -> str | None:
+    """torch's own flight recorder would take a quarter of a small call."""
+    if {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+        return "torch's flight recorder is asked for"
+    getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
+    return None
+
+
+def mend_split_group() -> str | None:
+    if torch.__version__ >= "2.16":
+        return _MENDED
+
+    @wrap(dist.ProcessGroup, "split_group")
+    def split_group(
+        original: Any, group: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> Any:
+        # A backend that answers None for a rank outside the new group crashes the process.
+        return (
+            None if group.rank() not in ranks and _is_ours(group) else original(group, ranks, *args, **kwargs)
+        )
+
+    return None
+
+
+def mend_gather_single() -> str | None:
+    if torch.__version__ >= "2.16":
+        return _MENDED
+
+    @wrap(dist.ProcessGroup, "gather_single")
+    def gather_single(original: Any, group: dist.ProcessGroup, output: Any, tensor: Any, opts: Any) -> Any:
+        backend: Any = group._get_backend(tensor.device)
+        return (
+            backend.gather_single(output, tensor, opts)
+            if backend.name() == NAME
+            else original(group, output, tensor, opts)
+        )
+
+    return None
+
+
+def become_default() -> None:
+    """Makes us the default for CPU tensors too. torch would set up the accelerator only."""
+
+    @wrap(c10d, "_new_process_group_helper")
+    def helper(
+        original: Any, size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        backend = dist.Backend(NAME) if backend == dist.Backend.UNDEFINED else backend
+        return original(size, rank, ranks, backend, *args, **kwargs)
