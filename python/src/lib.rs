@@ -10,6 +10,7 @@ mod launch;
 mod mesh;
 mod operands;
 mod resting;
+mod scalars;
 mod site;
 mod store;
 mod tensors;
@@ -84,6 +85,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(operands::count_staged, module)?)?;
     module.add_function(wrap_pyfunction!(transfers::end_transfers, module)?)?;
     module.add_function(wrap_pyfunction!(transfers::lower_copy, module)?)?;
+    module.add_class::<scalars::ScalarCache>()?;
     module.add_class::<world::World>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<work::Work>()?;

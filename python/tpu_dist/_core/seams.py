@@ -50,12 +50,12 @@ split_compiler = _Seam("_internal.compile.split_compiler", "SplitCompiler _Split
 mlir = _Seam(
     "_internal.compile.tpu_torch_compile",
     "parse_mlir_text compile_mlir placeholder traverse_and_compile make_compiled_runner "
-    "get_device_layout_if_materialized get_default_layout",
+    "get_device_layout_if_materialized get_default_layout get_device_state_tensor set_device_state_tensor",
 )
 device_ops = _Seam(
     "_internal.device._device_ops_backend",
     "_is_initialized _is_in_bad_fork _get_local_device_attributes _get_current_device_id _synchronize_device "
-    "_record_event _get_allow_excess_precision _get_cache_stats __file__",
+    "_record_event _get_allow_excess_precision _get_cache_stats get_default_generator __file__",
 )
 device_module = _Seam("_internal.device._device_module", "TpuDeviceModule")
 collective_ops = _Seam("_internal.distributed.collective_ops", "is_collective_op")

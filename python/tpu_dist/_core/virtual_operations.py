@@ -30,6 +30,9 @@ _DOUBTFUL = (
     "aten::segment_reduce",
     "aten::_ctc_loss",
     "aten::_ctc_loss.Tensor",
+    # These compile, but cannot read what the host's kernel saves for them.
+    "aten::_ctc_loss_backward",
+    "aten::_ctc_loss_backward.Tensor",
     # These hold a ragged dot.
     "aten::_grouped_mm",
     "aten::_scaled_grouped_mm",

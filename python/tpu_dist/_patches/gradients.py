@@ -1,6 +1,53 @@
-"""Where the core and autograd disagree."""
+"""Gradients that the core drops or gets wrong."""
 
 import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpu_dist._patches import kernels
+
+_aten = torch.ops.aten
+_REFLECTION = 2
+
+
+def _differentiate_through_parts(operator: Any) -> None:
+    def kernel(keys: Any, values: Tensor, *args: Any) -> Any:
+        if values.requires_grad and torch.is_grad_enabled():
+            return operator.decompose(values, *args)
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, values, *args)
+
+    kernels.library.impl(operator, kernel, "AutogradPrivateUse1", with_keyset=True)
+
+
+def restore_derivatives() -> None:
+    """torch derives these through their parts. The core replaces them whole, with no derivative."""
+    for operator in (_aten.avg_pool1d.default, _aten.embedding_backward.default):
+        _differentiate_through_parts(operator)
+
+
+def mend_reflected_grids() -> None:
+    """A point beyond the edge moves the other way in the mirror, and the core leaves that sign out."""
+
+    @kernels.override("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+    def backward(
+        cores: Any, gradient: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, *rest: Any
+    ) -> Any:
+        if padding != _REFLECTION:
+            return cores(gradient, image, grid, mode, padding, *rest)
+        turns = ((grid + 1) / 2).floor()
+        sign = 1 - 2 * turns.remainder(2)
+        of_image, of_grid = cores(gradient, image, (grid - 2 * turns) * sign, mode, padding, *rest)
+        return of_image, None if of_grid is None else of_grid * sign
+
+
+def mend_lone_distances() -> None:
+    """One point has no distances, and the core leaves its gradient unwritten."""
+
+    @kernels.override("_pdist_backward")
+    def backward(cores: Any, gradient: Tensor, points: Tensor, *rest: Any) -> Any:
+        return cores(gradient, points, *rest) if gradient.numel() else torch.zeros_like(points)
 
 
 def ignore_own_reads_of_grad() -> None:
@@ -8,3 +55,20 @@ def ignore_own_reads_of_grad() -> None:
     warnings.filterwarnings(
         "ignore", r"The \.grad attribute .* \(Triggered internally at \S*torch_tpu_pypi", UserWarning
     )
+
+
+def mend_cropping_pads() -> None:
+    """Negative padding crops. The core's backward pass aborts on it."""
+    names = [f"replication_pad{rank}d_backward.grad_input" for rank in (1, 2, 3)]
+
+    @kernels.override(*names, "replication_pad2d_backward", "replication_pad3d_backward")
+    def backward(cores: Any, gradient: Tensor, values: Tensor, padding: list[int], **out: Tensor) -> Any:
+        if min(padding) >= 0:
+            return cores(gradient, values, padding, **out)
+        result = gradient
+        for dim, before in enumerate(padding[::2], 1):
+            length = values.size(-dim)
+            sources = (torch.arange(result.size(-dim), device=result.device) - before).clamp(0, length - 1)
+            shape = [*result.shape[:-dim], length, *values.shape[values.dim() - dim + 1 :]]
+            result = result.new_zeros(shape).index_add(-dim, sources, result)
+        return kernels.into(out["grad_input"], result) if out else result

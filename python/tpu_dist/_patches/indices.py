@@ -8,7 +8,6 @@ import functools
 import inspect
 import os
 import sys
-import types
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from tpu_dist._compat import wrap
 from tpu_dist._core import seams
+from tpu_dist._patches.methods import Method
 
 OWN = torch.device("tpu", 0)
 
@@ -80,33 +80,18 @@ def _without_index(device: Any) -> Any:
     return min(device, 0) if kind is int else device
 
 
-class _To:
-    """`Tensor.to`. It equals torch's, which tensor subclasses have already put in their tables."""
-
-    def __init__(self, torchs: Any) -> None:
-        functools.update_wrapper(self, torchs)
-        self._torchs = torchs
-
-    def __get__(self, tensor: torch.Tensor | None, _owner: type | None = None) -> Any:
-        return self if tensor is None else types.MethodType(self, tensor)
-
+class _To(Method):
     def __call__(self, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if args:
-            return self._torchs(tensor, _without_index(args[0]), *args[1:], **kwargs)
+            return self.torchs(tensor, _without_index(args[0]), *args[1:], **kwargs)
         if "device" in kwargs:
             kwargs["device"] = _without_index(kwargs["device"])
-        return self._torchs(tensor, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._torchs
-
-    def __hash__(self) -> int:
-        return hash(self._torchs)
+        return self.torchs(tensor, **kwargs)
 
 
 def in_moves() -> None:
     """torch would copy from `tpu:0` to `tpu:1`, so every rank but the first would change only the copy."""
-    torch.Tensor.to = _To(torch.Tensor.to)  # type: ignore[method-assign,assignment]
+    _To.install("to")
 
     @wrap(torch.storage, "_to")
     def move_storage(torchs: Any, storage: Any, device: torch.device, *args: Any) -> Any:
@@ -191,3 +176,24 @@ def in_fake_tensors() -> None:
         return OWN if device.type == "tpu" else torchs(device)
 
     FakeTensor._normalize_fake_device = staticmethod(normalize)  # type: ignore[method-assign]
+
+
+def _host_ranks() -> int:
+    given = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return int(given) if given.isdecimal() else max(host_devices(), 1)
+
+
+def in_subgroups() -> None:
+    """torch takes the count of a process's devices for that of a host's ranks."""
+
+    @wrap(c10d, "new_subgroups")
+    def new_subgroups(torchs: Any, group_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        return torchs(_host_ranks() if group_size is None else group_size, *args, **kwargs)
+
+    dist.new_subgroups = c10d.new_subgroups
+
+
+def in_hybrid_fsdp1() -> None:
+    @wrap(sys.modules["torch.distributed.fsdp._init_utils"], "_init_intra_and_inter_node_groups")
+    def make_groups(torchs: Any, world: Any, _devices: int) -> Any:
+        return torchs(world, _host_ranks())

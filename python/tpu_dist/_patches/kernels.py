@@ -1,5 +1,6 @@
 """How a patch gives the device a kernel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,26 @@ def supply(kernels: dict[str, Callable[..., Any]]) -> str | None:
     for name, kernel in missing.items():
         library.impl(name, kernel, "PrivateUse1")
     return None if missing else "torch-tpu has a kernel"
+
+
+def override(*names: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces the device's kernels for operators of `aten`. The function gets the core's as its first argument."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        for name in names:
+            cores = torch.library.get_kernel(f"aten::{name}", "PrivateUse1").call_boxed
+
+            def kernel(keys: Any, *args: Any, _cores: Any = cores, **kwargs: Any) -> Any:
+                return wrapper(functools.partial(_cores, keys), *args, **kwargs)
+
+            library.impl(name, kernel, "PrivateUse1", with_keyset=True, allow_override=True)
+
+    return install
+
+
+def into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Writes an operator's `out` argument."""
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

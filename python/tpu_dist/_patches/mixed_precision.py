@@ -58,8 +58,7 @@ def mend_mixed_addmm() -> None:
         return product if beta == 0 else torch.add(product, base.to(dtype).expand_as(product), alpha=beta)
 
     def addmm_into(*args: Any, out: torch.Tensor, **factors: Any) -> torch.Tensor:
-        total = addmm(*args, **factors)
-        return (out if out.shape == total.shape else out.resize_(total.shape)).copy_(total)
+        return kernels.into(out, addmm(*args, **factors))
 
     kernels.library.impl("addmm.dtype", addmm, "PrivateUse1", allow_override=True)
     kernels.library.impl("addmm.dtype_out", addmm_into, "PrivateUse1", allow_override=True)

@@ -1,0 +1,105 @@
+"""Copies and casts, where the core does two things that no other device does.
+
+It copies the source's `.grad` over the target's. So it is given a source with none.
+
+With `non_blocking`, it hands the runtime a bare host address. A result that is dropped corrupts the heap, a copy
+back to the device does not wait for the copy to the host, and a source is read after the call has returned,
+which CUDA does only with pinned memory. So every copy but one from pinned memory waits.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpu_dist._patches import kernels
+from tpu_dist._patches.methods import Method
+
+_CASTS = ("cpu", "bfloat16", "half", "float", "double", "cfloat", "type_as")
+
+
+def _must_wait(source: Tensor, target: str) -> bool:
+    if source.is_cpu:
+        # A subclass need not know whether it is pinned.
+        return target == "tpu" and not (_is_plain(source) and source.is_pinned())
+    return target == "cpu" and source.device.type == "tpu"
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not torch._C._dispatch_keys(tensor).has(
+        torch.DispatchKey.Python
+    )
+
+
+def _bare(source: Tensor) -> Tensor:
+    """Below autograd. To ask for the `.grad` of a tensor that is not a leaf would warn."""
+    return source.data if source.requires_grad or source.grad is not None else source
+
+
+def mend_copies() -> None:
+    cores = torch.library.get_kernel("aten::copy_", "PrivateUse1").call_boxed
+
+    def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+        return cores(keys, target, _bare(source), non_blocking and not _must_wait(source, target.device.type))
+
+    kernels.library.impl("copy_", copy, "PrivateUse1", with_keyset=True, allow_override=True)
+
+    @kernels.override("_foreach_copy_")
+    def copy_each(
+        cores: Any, targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False
+    ) -> Any:
+        pairs = zip(sources, targets, strict=False)
+        non_blocking = non_blocking and not any(
+            _must_wait(source, target.device.type) for source, target in pairs
+        )
+        return cores(targets, [_bare(source) for source in sources], non_blocking)
+
+
+class _Cast(Method):
+    def __call__(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if not _has_gradient(tensor):
+            return self.torchs(tensor, *args, **kwargs)
+        view = tensor.view_as(tensor)
+        result = self.torchs(view, *args, **kwargs)
+        return tensor if result is view else result
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None and _is_plain(tensor)
+
+
+class _Move(_Cast):
+    def __call__(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 or "non_blocking" in kwargs:
+            args, kwargs = _waiting_if_needed(tensor, args, kwargs)
+        return super().__call__(tensor, *args, **kwargs)
+
+
+def _device_type(target: Any) -> str:
+    """Of what `to` or `type` takes. Nothing if it names no device."""
+    if target is None or isinstance(target, torch.dtype):
+        return ""
+    if isinstance(target, type) or (isinstance(target, str) and target.endswith("Tensor")):
+        return "tpu" if ".tpu." in str(target) else "cpu"
+    return (target.device if isinstance(target, Tensor) else torch.device(target)).type
+
+
+def _waiting_if_needed(tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    # In each form of the call, it is the first flag.
+    place = next((place for place, each in enumerate(args) if isinstance(each, bool)), None)
+    target = args[0] if args else kwargs.get("device", kwargs.get("tensor", kwargs.get("dtype")))
+    is_asked = kwargs.get("non_blocking") if place is None else args[place]
+    if not (is_asked and _must_wait(tensor, _device_type(target))):
+        return args, kwargs
+    if place is None:
+        return args, kwargs | {"non_blocking": False}
+    return (*args[:place], False, *args[place + 1 :]), kwargs
+
+
+def mend_conversions() -> None:
+    """The methods, not their kernel: one in Python would slow every cast that autocast makes."""
+    for name in _CASTS:
+        _Cast.install(name)
+    for name in ("to", "type"):
+        _Move.install(name)
