@@ -120,7 +120,7 @@ def extremes(device):
     rank, sent = dist.get_rank(), counted("tcp_bytes")
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64):
         info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        # Between hosts, a large tensor has another schedule, and in bf16 another type on the wire.
+        # Between hosts, a large tensor has another schedule.
         for pairs in (1, 50_000):
             tensor = torch.tensor([info.max, info.min], dtype=dtype).repeat(pairs)
             average = tensor.to(device, copy=True)

@@ -111,6 +111,12 @@ pub(crate) fn moved_as(dtype: DType) -> DType {
     if dtype.is_float() && dtype != DType::F64 { dtype.bits() } else { dtype }
 }
 
+/// The type in which the tensors of a reduction are cut and joined. XLA does that to fp8 in f16, and the way back
+/// changes the smallest values of e5m2fnuz.
+pub(crate) fn cut_as(dtype: DType) -> DType {
+    if dtype.is_fp8() { dtype.bits() } else { dtype }
+}
+
 /// Lowers tensors of one type as one transfer. They are joined, since a TPU refuses several operands.
 fn lower_batch(
     b: &mut Builder,
@@ -121,7 +127,7 @@ fn lower_batch(
     let (dtype, size) = (inputs[0].ty.dtype, b.group_size());
     let (blocks, _) = op.blocks(size);
     let moves = !matches!(op, Op::AllReduce(_) | Op::ReduceScatter(_));
-    let wire = if moves { moved_as(dtype) } else { dtype };
+    let wire = if moves { moved_as(dtype) } else { cut_as(dtype) };
     let inputs: Vec<Value> = inputs.iter().map(|input| b.bitcast(input, wire)).collect();
 
     let joined = match &inputs[..] {
@@ -134,8 +140,11 @@ fn lower_batch(
         }
     };
     let result = match (op, extra) {
-        (Op::AllReduce(reduce), _) => lower_reduction(b, &joined, reduce.resolve(dtype)?, false, extra),
-        (Op::ReduceScatter(reduce), _) => lower_reduction(b, &joined, reduce.resolve(dtype)?, true, extra),
+        (Op::AllReduce(reduce) | Op::ReduceScatter(reduce), _) => {
+            let (joined, scatter) = (b.bitcast(&joined, dtype), matches!(op, Op::ReduceScatter(_)));
+            let reduced = lower_reduction(b, &joined, reduce.resolve(dtype)?, scatter, extra);
+            b.bitcast(&reduced, wire)
+        }
         (Op::AllGather, _) => b.all_gather(&joined),
         (Op::AllToAll, _) => b.all_to_all(&joined),
         (_, rank_and_root) => lower_from_root(
@@ -177,7 +186,7 @@ fn lower_from_root(b: &mut Builder, x: &Value, scatter: bool, rank_and_root: &Va
 fn lower_reduction(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool, factor: Option<&Value>) -> Value {
     let dtype = x.ty.dtype;
     let result = if op == ReduceOp::Avg && dtype.is_integer() {
-        let x = b.convert(x, summed_as(dtype, op));
+        let x = b.convert(x, summed_as(dtype, op, b.group_size()));
         let [quotients, remainders] = ["divide", "remainder"].map(|part| {
             let part = divide_integers(b, &x, part);
             combine(b, &part, ReduceOp::Sum, scatter)
@@ -186,7 +195,7 @@ fn lower_reduction(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool, fact
     } else {
         let share = scale(b, x, op, factor);
         let sum = combine(b, &share, op, scatter);
-        unscale(b, &sum, op, dtype)
+        unscale(b, &sum, op)
     };
     b.convert(&result, dtype)
 }

@@ -3,52 +3,49 @@
 use crate::builder::{Builder, Value};
 use crate::{DType, ReduceOp, TensorType, average_scale};
 
-fn computed_as(dtype: DType) -> DType {
-    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
-}
-
-/// The type in which tensors travel and are combined.
-pub(crate) fn summed_as(dtype: DType, op: ReduceOp) -> DType {
+/// The type in which the tensors of `size` members travel and are combined.
+///
+/// A device may round a partial result at every hop, so floats narrower than f32 travel as f32 and are rounded once.
+pub(crate) fn summed_as(dtype: DType, op: ReduceOp, size: usize) -> DType {
     match op {
         ReduceOp::Avg if dtype == DType::U64 => dtype,
         ReduceOp::Avg if dtype.is_integer() => DType::I64,
-        // Scaled f16 would underflow, so it travels as f32. bf16 has f32's range and keeps its half of the bytes.
-        ReduceOp::Avg | ReduceOp::PremulSum if dtype != DType::BF16 => computed_as(dtype),
+        _ if !dtype.is_float() || dtype == DType::F64 => dtype,
         _ if dtype.is_fp8() => DType::F32,
-        _ => dtype,
+        ReduceOp::Min | ReduceOp::Max => dtype,
+        // A pair has no partial result.
+        ReduceOp::Sum | ReduceOp::Product if size <= 2 => dtype,
+        _ => DType::F32,
     }
 }
 
 /// One member's share of any reduction but an integer mean.
 pub(crate) fn scale(b: &mut Builder, x: &Value, op: ReduceOp, factor: Option<&Value>) -> Value {
-    let (compute, wire) = (computed_as(x.ty.dtype), summed_as(x.ty.dtype, op));
+    let x = b.convert(x, summed_as(x.ty.dtype, op, b.group_size()));
     match (op, factor) {
         (ReduceOp::Avg, _) => {
-            let x = b.convert(x, wire);
             b.binary_with("multiply", &x, &format!("{:.17e}", average_scale(b.group_size()).0))
         }
         (ReduceOp::PremulSum, Some(factor)) => {
-            let (x, factor) = (b.convert(x, compute), b.convert(factor, compute));
+            let factor = b.convert(factor, x.ty.dtype);
             let factor = b.spread(&factor, &x.ty.shape);
-            let scaled = b.binary("multiply", &x, &factor);
-            b.convert(&scaled, wire)
+            b.binary("multiply", &x, &factor)
         }
-        _ => b.convert(x, wire),
+        _ => x,
     }
 }
 
-/// The result from the combined shares of `dtype` tensors. It may still be of a wider type.
-pub(crate) fn unscale(b: &mut Builder, sum: &Value, op: ReduceOp, dtype: DType) -> Value {
-    let (compute, (_, divisor)) = (computed_as(dtype), average_scale(b.group_size()));
+/// The result from the combined shares, still in their type.
+pub(crate) fn unscale(b: &mut Builder, sum: &Value, op: ReduceOp) -> Value {
+    let (_, divisor) = average_scale(b.group_size());
     if op != ReduceOp::Avg || divisor == 1.0 {
         return sum.clone();
     }
-    let sum = b.convert(sum, compute);
     // XLA would multiply by the reciprocal of a constant, which can change the last bit.
-    let divisor = b.splat(&format!("{divisor:.17e}"), &TensorType::new(compute, []));
+    let divisor = b.splat(&format!("{divisor:.17e}"), &TensorType::new(sum.ty.dtype, []));
     let divisor = b.unary("optimization_barrier", &divisor, divisor.ty.clone());
     let divisor = b.spread(&divisor, &sum.ty.shape);
-    b.binary("divide", &sum, &divisor)
+    b.binary("divide", sum, &divisor)
 }
 
 /// The `divide` or the `remainder` by the group's size. An integer mean sums the two apart, so no sum overflows.

@@ -1,7 +1,7 @@
 //! The arithmetic of a collective that runs as a ring of transfers. Each module here is for one device alone.
 
 use crate::builder::{Builder, Value};
-use crate::lower::{moved_as, reducer};
+use crate::lower::{cut_as, moved_as, reducer};
 use crate::reduction::{divide_integers, integer_mean, scale, unscale};
 use crate::{Collective, DType, Error, Module, Op, Operand, ReduceOp, ReplicaGroups, TensorType};
 
@@ -106,13 +106,14 @@ impl Ring {
     fn fold(&self, b: &mut Builder, step: RingStep, operand: Option<Operand>) -> Result<Value, Error> {
         let (dtype, op) = (self.input.dtype, self.reduction()?);
         let (input, index) = (b.parameter(self.input.clone()), index_parameter(b));
-        let input = b.bitcast(&input, if op.is_some() { dtype } else { moved_as(dtype) });
+        let input = b.bitcast(&input, if op.is_some() { cut_as(dtype) } else { moved_as(dtype) });
         let rows = b.reshape(&input, &self.rows());
         let block = match self.block_rows {
             Some(count) => b.rows_from(&rows, &index, count),
             None => b.rows_at(&rows, &index, self.block().shape[0]),
         };
-        let Some(op) = op else { return Ok(b.bitcast(&block, dtype)) };
+        let block = b.bitcast(&block, dtype);
+        let Some(op) = op else { return Ok(block) };
 
         let is_integer_mean = op == ReduceOp::Avg && dtype.is_integer();
         let partial = (step != RingStep::Take).then(|| self.partial(op)).map(|ty| b.parameter(ty));
@@ -137,7 +138,7 @@ impl Ring {
                 [0, 1].map(|half| b.slice(&sum, 0, half * block.ty.shape[0], block.ty.shape[0]));
             integer_mean(b, &quotients, &remainders)
         } else {
-            unscale(b, &sum, op, dtype)
+            unscale(b, &sum, op)
         };
         Ok(b.convert(&result, dtype))
     }
@@ -161,7 +162,7 @@ impl Ring {
     fn partial(&self, op: ReduceOp) -> TensorType {
         let mut ty = self.block();
         ty.shape[0] *= if op == ReduceOp::Avg && ty.dtype.is_integer() { 2 } else { 1 };
-        TensorType::new(crate::reduction::summed_as(ty.dtype, op), ty.shape)
+        TensorType::new(crate::reduction::summed_as(ty.dtype, op, self.size), ty.shape)
     }
 
     /// What `Join` takes from each member. A ring of one takes its input, and so makes a copy.

@@ -57,6 +57,32 @@ fn coalesced_tensors_share_one_transfer_per_type() {
     assert_eq!(module.outputs, inputs.map(|(dtype, shape)| TensorType::new(dtype, shape)));
 }
 
+/// The virtual slice accumulates widely whatever travels, so only the text can show this.
+#[test]
+fn a_narrow_float_travels_as_f32_wherever_it_has_a_partial_result() {
+    use ReduceOp::*;
+    for (dtype, narrow) in [(DType::F16, "xf16>"), (DType::BF16, "xbf16>")] {
+        for (reduce, size, is_wide) in [
+            (Sum, 3, true),
+            (Product, 3, true),
+            (Avg, 2, true),
+            (PremulSum, 2, true),
+            (Sum, 2, false),
+            (Max, 3, false),
+        ] {
+            for op in [Op::AllReduce(reduce), Op::ReduceScatter(reduce)] {
+                let input = TensorType::new(dtype, [6]);
+                let groups = ReplicaGroups::new(vec![(0..size as u32).collect()]).unwrap();
+                let text = Collective { op, inputs: vec![input.clone()] }.lower(&groups).unwrap().text;
+                let reducer = text.lines().find(|line| line.contains("^bb0")).unwrap();
+                assert!(text.contains(narrow) && reducer.contains("tensor<f32>") == is_wide, "{text}");
+                let ring = Ring { op, input, size, block_rows: None };
+                assert_eq!(ring.travelling().unwrap().dtype, if is_wide { DType::F32 } else { dtype });
+            }
+        }
+    }
+}
+
 #[test]
 fn meaningless_collectives_are_refused_by_name() {
     let error = |op, dtype, shape: &[usize]| lower(op, &[(dtype, shape)]).unwrap_err().to_string();

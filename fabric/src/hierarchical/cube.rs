@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Member, Network, SCRATCH_BYTES, steps};
-use crate::local::share;
+use super::{Member, Network};
 use crate::{Error, Reduction, Region};
 
 /// A block for each host, one after the other.
@@ -60,35 +59,6 @@ impl<N: Network> Member<'_, N> {
             Some(second) => self.send(second, data).await,
             None => Ok(()),
         }
-    }
-
-    /// Halves and doubles in `output` itself, a slice for each rail, so nothing is packed.
-    pub(super) async fn all_reduce_by_halves(
-        &mut self,
-        input: Region<'_>,
-        output: Region<'_>,
-        reduction: Reduction,
-    ) -> Result<(), Error> {
-        let (hosts, rails) = (self.layout.hosts.len(), self.layout.rails.len());
-        for [inputs, outputs] in steps([input, output], rails, SCRATCH_BYTES) {
-            let own = outputs.get(self.local_rank).copied().unwrap_or(Region::EMPTY);
-            own.copy_from(self.reduce_on_host(&inputs, own, reduction).await?);
-            if self.is_relay() {
-                let block = share(own.len(), hosts);
-                let blocks = Blocks {
-                    all: own,
-                    bounds: (0..=hosts).map(|host| own.len().min(host * block)).collect(),
-                };
-                let mut scratch = self.take_scratch(own.len());
-                self.cube_reduce_scatter(&blocks, Region::from(&mut scratch[..own.len()]), reduction).await?;
-                *self.scratch = scratch;
-                let sums = blocks.of(self.host..self.host + 1);
-                self.fold(reduction, [sums], sums, true);
-                self.cube_all_gather(&blocks).await?;
-            }
-            self.share_on_host(&outputs).await?;
-        }
-        Ok(())
     }
 
     /// Fills in every other host's block.

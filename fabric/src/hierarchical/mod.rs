@@ -30,8 +30,6 @@ const WHOLE_BYTES: usize = 32 << 10;
 const SHARE_BYTES: usize = 256 << 10;
 /// From this size of a ring's messages, the time of its many rounds matters less than that it packs nothing.
 const RING_BYTES: usize = 64 << 10;
-/// Up to this size, the partial sums of a bf16 tensor travel as f32.
-const WIDENED_BYTES: usize = 64 << 10;
 
 /// A member of the group, and bytes for it or from it.
 type Parcel<'a> = (usize, Region<'a>);
@@ -40,21 +38,12 @@ fn total(blocks: &[Region]) -> usize {
     blocks.iter().map(|block| block.len()).sum()
 }
 
-/// Cuts an all-reduce's tensors into even steps, each with `count` blocks of about `most` bytes at most.
-fn steps<'r>(
-    tensors: [Region<'r>; 2],
-    count: usize,
-    most: usize,
-) -> impl Iterator<Item = [Vec<Region<'r>>; 2]> {
+/// Cuts an all-reduce's tensors into even steps, each with `count` blocks of about [`SHARE_BYTES`] at most.
+fn steps<'r>(tensors: [Region<'r>; 2], count: usize) -> impl Iterator<Item = [Vec<Region<'r>>; 2]> {
     let len = tensors[0].len();
-    let each = share(len, count * len.div_ceil(count * most));
+    let each = share(len, count * len.div_ceil(count * SHARE_BYTES));
     offsets(len, each * count)
         .map(move |at| tensors.map(|all| all.part(at, each * count).split(vec![each; count]).collect()))
-}
-
-/// Whether the partial sums of a tensor of `len` bytes travel as bf16.
-fn keeps_16_bits(reduction: Reduction, len: usize) -> bool {
-    reduction.rounds_to_bf16() && len > WIDENED_BYTES
 }
 
 /// What one member can do. The collectives are among the members of its host, and are those of `Local`.
@@ -226,12 +215,8 @@ impl<'a, N: Network> Member<'a, N> {
         output: Region<'_>,
         reduction: Reduction,
     ) -> Result<(), Error> {
-        let keeps_16_bits = keeps_16_bits(reduction, total(inputs));
-        let carried = if keeps_16_bits { reduction.carried_as_is() } else { reduction.carried() };
-        // A ring would round a running sum on every host, and in bf16 a sum of ones would stop at 256. Halving
-        // sends as little, and adds in pairs.
-        let suits_ring = !keeps_16_bits || self.layout.hosts.len() == 2;
-        match self.ring_piece(inputs).filter(|_| suits_ring) {
+        let carried = reduction.carried();
+        match self.ring_piece(inputs) {
             Some(piece) => self.ring_reduce_scatter(inputs, output, carried, piece).await,
             None => self.packed_reduce_scatter(inputs, output, carried).await,
         }
@@ -246,10 +231,7 @@ impl<'a, N: Network> Member<'a, N> {
         if reduction.carried().wide_len(input.len()) <= WHOLE_BYTES {
             return self.all_reduce_whole(input, output, reduction.carried()).await;
         }
-        if keeps_16_bits(reduction, input.len()) {
-            return self.all_reduce_by_halves(input, output, reduction).await;
-        }
-        for [inputs, outputs] in steps([input, output], self.layout.size(), SHARE_BYTES) {
+        for [inputs, outputs] in steps([input, output], self.layout.size()) {
             self.reduce_scatter(&inputs, outputs[self.me], reduction).await?;
             self.all_gather(outputs[self.me], &outputs).await?;
         }

@@ -10,18 +10,13 @@ use crate::Region;
 #[derive(Clone, Copy)]
 pub(crate) struct Carried {
     dtype: DType,
-    /// The same reduction: of f32 for narrower floats, and of i128 for an average of integers.
+    /// The same reduction: of the type that a narrow float accumulates in, and of i128 for an average of integers.
     pub carrier: Reduction,
     /// How many times as long its elements are.
     growth: usize,
 }
 
 impl Reduction {
-    /// Whether it rounds to bf16. That has the range of f32, so a partial result overflows no sooner in it.
-    pub(crate) fn rounds_to_bf16(self) -> bool {
-        self.rounds_below_f32() && self.dtype == DType::BF16
-    }
-
     fn rounds_below_f32(self) -> bool {
         let is_exact = matches!(self.op, ReduceOp::Min | ReduceOp::Max);
         self.dtype.is_float() && self.dtype.size() < size_of::<f32>() && !is_exact
@@ -32,20 +27,16 @@ impl Reduction {
         self.fold(stage, &partials.map(|data| Term { data, factor: 1.0 }), out);
     }
 
-    /// Partial results travel as elements.
-    pub(crate) fn carried_as_is(self) -> Carried {
-        Carried { dtype: self.dtype, carrier: self, growth: 1 }
-    }
-
     /// Partial results travel in the type that a host accumulates in.
     pub(crate) fn carried(self) -> Carried {
         let (dtype, width) = (self.dtype, self.dtype.size());
         if dtype.is_integer() && self.op == ReduceOp::Avg {
             Carried { dtype, carrier: Self { is_i128: true, ..self }, growth: size_of::<i128>() / width }
         } else if self.rounds_below_f32() {
-            Carried { dtype, carrier: Self { dtype: DType::F32, ..self }, growth: size_of::<f32>() / width }
+            let wide = if dtype == DType::BF16 { DType::F32 } else { DType::F64 };
+            Carried { dtype, carrier: Self { dtype: wide, ..self }, growth: wide.size() / width }
         } else {
-            self.carried_as_is()
+            Carried { dtype, carrier: self, growth: 1 }
         }
     }
 }

@@ -104,23 +104,33 @@ fn encode(magnitude: f32, fraction: u32, bias: i32) -> u32 {
     if magnitude < power_of_two(1 - bias) { subnormal } else { normal }
 }
 
+/// Rounds to odd, so that rounding the result to a narrower type is the same as rounding `wide` to it.
+#[inline(always)]
+fn shorten(wide: f64) -> f32 {
+    const DROPPED: u64 = (1 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS)) - 1;
+    let bits = wide.to_bits();
+    // The sum carries into the last bit that is kept if any dropped bit is set.
+    f64::from_bits((bits | ((bits & DROPPED) + DROPPED)) & !DROPPED) as f32
+}
+
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct F16(u16);
 
 impl Element for F16 {
-    type Wide = f32;
+    type Wide = f64;
 
     #[inline(always)]
-    fn widen(self) -> f32 {
+    fn widen(self) -> f64 {
         let (sign, code) = (u32::from(self.0 & 0x8000) << 16, u32::from(self.0 & 0x7fff));
-        f32::from_bits(
-            sign | if code >= 0x7c00 { code << 13 | 0x7f80_0000 } else { decode(code, 10, 15).to_bits() },
-        )
+        let magnitude =
+            if code >= 0x7c00 { code << 13 | 0x7f80_0000 } else { decode(code, 10, 15).to_bits() };
+        f32::from_bits(sign | magnitude).into()
     }
 
     #[inline(always)]
-    fn narrow(wide: f32) -> Self {
+    fn narrow(wide: f64) -> Self {
+        let wide = shorten(wide);
         let code = if wide.is_nan() { 0x7e00 } else { encode(wide.abs(), 10, 15).min(0x7c00) };
         Self((wide.to_bits() >> 16 & 0x8000 | code) as u16)
     }
@@ -146,19 +156,20 @@ impl<const FRACTION: u32, const UZ: bool> Fp8<FRACTION, UZ> {
 }
 
 impl<const FRACTION: u32, const UZ: bool> Element for Fp8<FRACTION, UZ> {
-    type Wide = f32;
+    type Wide = f64;
 
-    fn widen(self) -> f32 {
+    fn widen(self) -> f64 {
         let magnitude = match u32::from(self.0 & 0x7f) {
             _ if UZ && self.0 == 0x80 => f32::NAN,
             code if code < Self::LIMIT => decode(code, FRACTION, Self::BIAS),
             0x7c => f32::INFINITY,
             _ => f32::NAN,
         };
-        if self.0 & 0x80 == 0 { magnitude } else { -magnitude }
+        f64::from(if self.0 & 0x80 == 0 { magnitude } else { -magnitude })
     }
 
-    fn narrow(wide: f32) -> Self {
+    fn narrow(wide: f64) -> Self {
+        let wide = shorten(wide);
         let code = if wide.is_nan() {
             Self::LIMIT.max(0x7f)
         } else {
@@ -173,7 +184,8 @@ impl<const FRACTION: u32, const UZ: bool> Element for Fp8<FRACTION, UZ> {
 mod tests {
     use super::*;
 
-    fn same(a: f32, b: f32) -> bool {
+    fn same(a: impl Into<f64>, b: impl Into<f64>) -> bool {
+        let (a, b): (f64, f64) = (a.into(), b.into());
         a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
     }
 
@@ -185,15 +197,25 @@ mod tests {
             // The low bits put the value at, just under and just over a tie of each format.
             for low in [0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff] {
                 let x = f32::from_bits(u32::from(code) << 16 | low);
-                assert!(same(F16::narrow(x).widen(), half::f16::from_f32(x).to_f32()), "{x:e}");
+                assert!(same(F16::narrow(x.into()).widen(), half::f16::from_f32(x).to_f32()), "{x:e}");
                 assert!(same(Bf16::narrow(x).widen(), half::bf16::from_f32(x).to_f32()), "{x:e}");
             }
         }
     }
 
-    fn check_fp8<const FRACTION: u32, const UZ: bool>(largest: f32, smallest: f32) {
-        let values: Vec<f32> = (0..=255).map(|code| Fp8::<FRACTION, UZ>(code).widen()).collect();
-        assert_eq!(values.iter().copied().filter(|x| x.is_finite()).fold(0.0, f32::max), largest);
+    #[test]
+    fn a_value_next_to_a_tie_is_not_rounded_twice() {
+        for code in 0..0x7bff {
+            let tie = (F16(code).widen() + F16(code + 1).widen()) / 2.0;
+            let rounded = [tie.next_down(), tie, tie.next_up()].map(|x| F16::narrow(x).0);
+            assert_eq!(rounded, [code, code + code % 2, code + 1]);
+        }
+        assert_eq!([1e300, -1e-300].map(|x| F16::narrow(x).0), [0x7c00, 0x8000]);
+    }
+
+    fn check_fp8<const FRACTION: u32, const UZ: bool>(largest: f64, smallest: f64) {
+        let values: Vec<f64> = (0..=255).map(|code| Fp8::<FRACTION, UZ>(code).widen()).collect();
+        assert_eq!(values.iter().copied().filter(|x| x.is_finite()).fold(0.0, f64::max), largest);
         assert_eq!(values[1], smallest);
         assert!(values.iter().all(|&x| same(Fp8::<FRACTION, UZ>::narrow(x).widen(), x)));
         assert!(!Fp8::<FRACTION, UZ>::narrow(largest * 2.0).widen().is_finite());
@@ -201,9 +223,9 @@ mod tests {
 
     #[test]
     fn fp8_formats_have_their_published_ranges() {
-        check_fp8::<3, false>(448.0, 2f32.powi(-9));
-        check_fp8::<2, false>(57344.0, 2f32.powi(-16));
-        check_fp8::<3, true>(240.0, 2f32.powi(-10));
-        check_fp8::<2, true>(57344.0, 2f32.powi(-17));
+        check_fp8::<3, false>(448.0, 2f64.powi(-9));
+        check_fp8::<2, false>(57344.0, 2f64.powi(-16));
+        check_fp8::<3, true>(240.0, 2f64.powi(-10));
+        check_fp8::<2, true>(57344.0, 2f64.powi(-17));
     }
 }

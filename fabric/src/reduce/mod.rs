@@ -9,7 +9,10 @@ use tpu_dist_collectives::{DType, ReduceOp, average_scale};
 
 use crate::{Error, Region};
 
-/// A reduction that suits its element type. Types narrower than f32 accumulate in f32.
+/// A reduction that suits its element type. Floats narrower than f32 are rounded once, at the end.
+///
+/// f16 and fp8 accumulate in f64, where a sum over up to 8,192 members is exact, and so the same in any order. No
+/// type could do that for bf16, which has the range of f32 and accumulates in it.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
     pub(crate) dtype: DType,

@@ -3,6 +3,7 @@
 mod budgets;
 mod network;
 mod results;
+mod rounding;
 
 use tpu_dist_collectives::{DType, ReduceOp};
 

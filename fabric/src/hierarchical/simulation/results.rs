@@ -20,13 +20,13 @@ fn hosts() -> impl Strategy<Value = Vec<u32>> {
     (1..3usize, prop::collection::vec(0..4usize, 2..14)).prop_map(ranks).prop_shuffle()
 }
 
-fn on_world(hosts: &[u32], program: impl AsyncFn(&mut Member<Simulated>) -> Result<(), Error>) {
+pub(super) fn on_world(hosts: &[u32], program: impl AsyncFn(&mut Member<Simulated>) -> Result<(), Error>) {
     let mut job = Job::new(hosts.to_vec());
     job.run(&job.world(), program);
 }
 
 /// A reduce-scatter and then an all-gather of its results: round the rings in pieces of `piece`, or else packed.
-async fn reduce_and_gather(
+pub(super) async fn reduce_and_gather(
     member: &mut Member<'_, Simulated<'_>>,
     blocks: &[Region<'_>],
     reduction: Reduction,
@@ -199,30 +199,6 @@ fn a_large_f16_sum_does_not_overflow_on_its_way() {
             Ok(())
         });
     }
-}
-
-#[test]
-fn a_large_bf16_sum_stays_in_16_bits_and_loses_little() {
-    let (size, count) = (24, 24 << 15);
-    let input = |rank, index| bf16::from_f32(1.5 + value(rank, index) as f32 / 2000.0);
-    let total = |index| (0..size).map(|rank| input(rank, index).to_f32()).sum();
-    let expected: Vec<f32> = (0..count).map(total).collect();
-    let mut job = Job::new((0..size as u32).collect());
-    let costs = job.run(&job.world(), async |member| {
-        let mut data: Vec<u8> = (0..count).flat_map(|index| input(member.me, index).to_le_bytes()).collect();
-        let blocks = cut(&mut data, vec![2 * count / size; size]);
-        let own = blocks[member.me];
-        member.reduce_scatter(&blocks, own, Reduction::new(DType::BF16, ReduceOp::Sum)?).await?;
-        for (sum, expected) in own.to_vec().as_chunks().0.iter().zip(&expected[member.me * count / size..]) {
-            // Each of the five rounds loses at most 2^-8 of the sum.
-            assert!((bf16::from_le_bytes(*sum).to_f32() - expected).abs() <= expected * 5.0 / 256.0);
-        }
-        Ok(())
-    });
-    // Two passes of six rounds, where a ring would take 23.
-    assert!(costs.iter().all(|cost| cost.rounds <= 12));
-    // On average a host sends the tensor once, and receives as much.
-    assert!(costs.iter().map(|cost| cost.bytes).sum::<usize>() <= size * 2 * (2 * count));
 }
 
 #[test]
