@@ -1,7 +1,7 @@
 """Attention on a tile of queries at a time, in plain operations, on any device.
 
-Each query sees one run of keys, which covers causal masks, packed documents and sliding windows. No mask or
-score exists for more than a tile, and the backward pass computes them again. It also gives the true
+Each query sees one run of keys, which covers causal masks, packed documents and windows on either side. No
+mask or score exists for more than a tile, and the backward pass computes them again. It also gives the true
 log-sum-exp of the scores, which a ring needs, and which the core's own kernel does not return.
 
 Queries are `[batch, heads, tokens, size]`. Keys and values may have fewer heads.

@@ -101,6 +101,11 @@ def test_a_step_is_promised_to_be_in_lockstep_and_stays_on_the_device_unless_it_
         assert tpu[name]["stats"]["staged_bytes"] == 0
 
 
+@pytest.mark.parametrize("name", [*map(case, ("hsdp", "tp", "pp", "bf16"))])
+def test_attention_runs_in_the_recipes_own_precision(tpu, name):
+    assert tpu[name]["attention_types"] == ["torch.bfloat16" if name == "bf16" else "torch.float32"]
+
+
 @pytest.mark.long
 def test_the_recipes_regions_are_compiled(tpu):
     assert 0 == tpu["hsdp"]["graphs"] < tpu["tp"]["graphs"] < tpu["bf16"]["graphs"]
@@ -118,6 +123,11 @@ def test_a_checkpoint_resumes_to_the_same_loss(tpu):
 def test_the_example_learns(tpu):
     losses = dict(re.findall(r"step: +(\d+).*?loss: +([\d.]+)", tpu["output"]))
     assert float(losses["3"]) < float(losses["1"])
+
+
+def test_attention_is_that_of_float64_or_is_refused_and_no_precision_is_changed(tmp_path):
+    program = offline.HERE / "titan_attention_job.py"
+    assert "all checks hold" in offline.run(tmp_path, offline.TPURUN, "--virtual", "v5e:1x1", program)
 
 
 @pytest.mark.long

@@ -144,6 +144,7 @@ def observed(trainer, name, results, train=Trainer.train):
     """Takes the place of `Trainer.train`."""
     (model,), steps, gradients = trainer.engine.model_parts, {}, {}
     promises, expert_rows, clip = set(), set(), torchtitan.distributed.utils.clip_grad_norm_
+    attention_types = set()
     if name != "resumed":
         set_weights(model)
     for module in model.modules():
@@ -151,6 +152,10 @@ def observed(trainer, name, results, train=Trainer.train):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM.
         if isinstance(module, GroupedLinear):
             module.register_forward_pre_hook(lambda _, inputs: expert_rows.add(len(inputs[0])))
+        if isinstance(module, (FlexInnerAttention, VarlenInnerAttention)):
+            module.register_forward_hook(
+                lambda _, inputs, out: attention_types.update(str(each.dtype) for each in (*inputs, out))
+            )
     trainer.metrics_processor.log = lambda step, loss, _max, norm, **_: steps.update({step: [loss, norm]})
 
     def note_gradients(*args, **kwargs):
@@ -171,6 +176,7 @@ def observed(trainer, name, results, train=Trainer.train):
         "stats": {key: count - before[key] for key, count in tpu_dist.stats().items()},
         "promises": sorted(promises),
         "expert_rows": sorted(expert_rows),
+        "attention_types": sorted(attention_types),
         "graphs": counters["stats"]["unique_graphs"],
         "groups": {axis: dist.get_process_group_ranks(mesh.get_group()) for axis, mesh in meshes.items()},
     }

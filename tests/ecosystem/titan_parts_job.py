@@ -16,7 +16,7 @@ from torchtitan.models.common.decoder import Decoder
 from torchtitan.models.kimi_k2_7.qk_clip import QKClipFlexInnerAttention
 from torchtitan_recipes.tests.models.gpt_oss import gpt_oss_debugmodel, gpt_oss_debugmodel_flex
 from tpu_dist import _tiled_attention
-from tpu_dist.titan import _experts, _lockstep
+from tpu_dist.titan import _attention, _experts, _lockstep
 
 
 def windows(recipe):
@@ -30,13 +30,16 @@ def windows(recipe):
     leaves = torch.randn(3, 600, 2, 8, generator=torch.Generator().manual_seed(dist.get_rank()))
     for layer, window in zip(model.layers, (128, 600), strict=False):
         kernel = layer.attention.inner_attention.build()
-        with mock.patch.object(_tiled_attention, "TILE_SCORES", 150_000):
+        with (
+            mock.patch.object(_tiled_attention, "TILE_SCORES", 150_000),
+            mock.patch.object(_attention, "attend", wraps=_attention.attend) as attend,
+        ):
             got = kernel.forward(*leaves.to("tpu"), attention_metadata=described[type(kernel)])
         mask = (distance >= 0) & (distance <= positions[:, None]) & (distance < window)
         wanted = torch.nn.functional.scaled_dot_product_attention(*leaves.transpose(1, 2), mask)
         torch.testing.assert_close(got.cpu(), wanted.transpose(0, 1), rtol=1e-4, atol=1e-5)
     # No key further back than a document's length is looked at.
-    assert described[type(kernel)].reach[-2:] == [512 - 299, 600]
+    assert attend.call_args.args[5][-2:] == [512 - 299, 600]
     model.layers[0].attention.inner_attention = QKClipFlexInnerAttention.Config()
     with pytest.raises(ValueError, match="statistics"):
         tpu_dist.titan.use_masked_attention(model)

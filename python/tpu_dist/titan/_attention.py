@@ -18,7 +18,6 @@ from torchtitan.models.common.attention import attention, cp_attention
 from tpu_dist import _patches
 from tpu_dist._tiled_attention import attend, reach_of
 
-_FLEX = (attention.FlexInnerAttention, attention.SlidingWindowFlexInnerAttention)
 _KERNELS = (attention.FlexInnerAttention, attention.VarlenInnerAttention)
 
 
@@ -28,49 +27,104 @@ class Visible:
 
     first: Tensor
     last: Tensor
-    window: int
-    """The most keys that a query sees."""
+    behind: int
+    """The most keys before itself that a query sees."""
     reach: list[int]
+    keys: int
     key_order: Tensor | None = None
     """Puts gathered keys back in the order of their tokens."""
 
 
-def _reach(tokens: Sequence[int], window: int) -> list[int]:
+@dataclasses.dataclass(frozen=True)
+class Documents:
+    """Takes the place of varlen's offsets, in tensors whose shapes do not depend on the documents."""
+
+    first: Tensor
+    """For each token, the first of its document."""
+    last: Tensor
+    max_k: int
+    """No document is longer."""
+
+    def visible(self, left: int, right: int) -> Visible:
+        """Each token sees so many before and after it in its document, or with -1 all of them."""
+        tokens = len(self.first)
+        behind, ahead = (self.max_k - 1 if side < 0 else min(side, self.max_k - 1) for side in (left, right))
+        own = torch.arange(tokens, dtype=torch.int32, device=self.first.device)
+        first = torch.maximum(self.first, own - behind)
+        last = torch.minimum(self.last, own + ahead) if ahead else own
+        return Visible(first, last, behind, _reach(range(tokens), behind, ahead, tokens), tokens)
+
+    # Flux derives its own offsets through these two.
+    @property
+    def cu_seq_k(self) -> Tensor:
+        return torch.constant_pad_nd(self.last.cpu().unique() + 1, (1, 0))
+
+    def _replace(self, **fields: Any) -> Any:
+        offsets = self.cu_seq_k
+        return attention.VarlenAttentionMetadata(offsets, offsets, self.max_k, self.max_k)._replace(**fields)
+
+
+def _reach(tokens: Sequence[int], behind: int, ahead: int, keys: int) -> list[int]:
     """`tokens` are the queries' places in the microbatch."""
     own = reach_of(tokens, tokens)
-    return [end if at % 2 else max(end - window + 1, 0) for at, end in enumerate(own)]
+    return [min(end + ahead, keys) if at % 2 else max(end - behind, 0) for at, end in enumerate(own)]
 
 
-def _window(config: Any) -> int | None:
-    size = getattr(config, "window_size", None)
-    if not isinstance(size, tuple):
-        return size
-    if size[1] != 0:
-        raise ValueError(
-            f"window_size={size} lets a token see later ones: only causal attention runs on a TPU"
-        )
-    return None if size[0] < 0 else size[0] + 1
+def _varlen_window(size: Any) -> tuple[int, int]:
+    is_pair = isinstance(size, (tuple, list)) and len(size) == 2
+    if not is_pair or not all(isinstance(side, int) and side >= -1 for side in size):
+        raise ValueError(f"window_size must be (left, right), each a number of tokens or -1, not {size!r}")
+    return size[0], size[1]
 
 
-def _within(starts: Tensor, last: Tensor, window: int) -> Visible:
-    """For the queries of a whole microbatch, in order."""
-    first = torch.maximum(starts, last - (window - 1))
-    return Visible(first, last, window, _reach(range(len(last)), window))
+def _sliding_window(size: Any) -> tuple[int, int]:
+    if not isinstance(size, int) or size < 1:
+        raise ValueError(f"window_size counts the token itself, so it must be at least 1, not {size!r}")
+    return size - 1, 0
 
 
-def _describe(
-    config: Any, positions: Tensor, *, max_context_length: int | None = None, **_limits: Any
-) -> Visible:
-    """A token sees itself and those before it in its document, which begins where the position is 0."""
+def _describe_documents(
+    _config: Any, positions: Tensor, *, max_context_length: int | None = None, **_limits: Any
+) -> Documents:
+    """A document begins where the position is 0. Varlen layers share this, whatever their windows."""
     tokens = len(positions)
-    longest = max_context_length or tokens
     with spmd_types.no_typecheck():
-        last = torch.arange(tokens, dtype=torch.int32, device=positions.device)
-        documents = (positions == 0).cumsum(0, dtype=torch.int32)
-        starts = torch.searchsorted(documents, documents, out_int32=True)
-        # Varlen layers share one description, whatever their windows.
-        window = None if isinstance(config, attention.VarlenInnerAttention.Config) else _window(config)
-        return _within(starts, last, min(window or longest, longest))
+        numbers = (positions == 0).cumsum(0, dtype=torch.int32)
+        first = torch.searchsorted(numbers, numbers, out_int32=True)
+        last = torch.searchsorted(numbers, numbers, right=True, out_int32=True) - 1
+        # Each bound costs compiles, so there are only two. Nothing holds a data loader to the first.
+        longest = min(max_context_length or tokens, tokens)
+        if longest < tokens and int((last - first).max()) >= longest:
+            longest = tokens
+    return Documents(first, last, longest)
+
+
+def _describe_causal(config: Any, positions: Tensor, **limits: Any) -> Visible:
+    with spmd_types.no_typecheck():
+        return _describe_documents(config, positions, **limits).visible(-1, 0)
+
+
+def _describe_sliding(config: Any, positions: Tensor, **limits: Any) -> Visible:
+    with spmd_types.no_typecheck():
+        return _describe_documents(config, positions, **limits).visible(*_sliding_window(config.window_size))
+
+
+def _between_offsets(metadata: Any, left: int, right: int, device: torch.device) -> Visible:
+    """For offsets that a model made itself. A sequence's last query stands at its last key."""
+    of_queries, of_keys = metadata.cu_seq_q.cpu().long(), metadata.cu_seq_k.cpu().long()
+    if of_queries.shape != of_keys.shape or any(
+        offsets[0] != 0 or (offsets.diff() < 0).any() for offsets in (of_queries, of_keys)
+    ):
+        raise ValueError("cu_seq_q and cu_seq_k must be equally long, begin at 0 and never fall")
+    sequence = torch.repeat_interleave(of_queries.diff())
+    first, last = of_keys[sequence], of_keys[sequence + 1] - 1
+    own = torch.arange(len(sequence), device="cpu") + (of_keys - of_queries)[sequence + 1]
+    first = first if left < 0 else torch.maximum(first, own - left)
+    last = last if right < 0 else torch.minimum(last, own + right)
+    if (first > last).any():
+        raise ValueError(f"with these offsets and window_size={(left, right)}, some queries see no key")
+    keys, reach = int(of_keys[-1]), reach_of(first.tolist(), last.tolist())
+    return Visible(first.int().to(device), last.int().to(device), keys - 1, reach, keys)
 
 
 def _describe_own_part(visible: Visible, *, permutation: Tensor | None) -> Visible:
@@ -80,9 +134,31 @@ def _describe_own_part(visible: Visible, *, permutation: Tensor | None) -> Visib
         order = visible.last if permutation is None else permutation[0]
         own = order.chunk(group.size())[group.rank()]
         share = range(len(own) * group.rank(), len(own) * (group.rank() + 1))
-        reach = _reach(share if permutation is None else own.tolist(), visible.window)
+        reach = _reach(share if permutation is None else own.tolist(), visible.behind, 0, visible.keys)
         key_order = None if permutation is None else order.argsort()
-        return Visible(visible.first[own], visible.last[own], visible.window, reach, key_order)
+        return dataclasses.replace(
+            visible, first=visible.first[own], last=visible.last[own], reach=reach, key_order=key_order
+        )
+
+
+def _refuse_statistics(kernel: Any, name: str) -> None:
+    if getattr(kernel, "_process_aux", None) not in (None, attention.FlexInnerAttention._process_aux):
+        raise ValueError(f"{name} reads flex attention's own statistics, which needs a GPU")
+
+
+def _visible_to(kernel: Any, metadata: Any, device: torch.device) -> Visible:
+    if isinstance(kernel, attention.VarlenInnerAttention):
+        window = _varlen_window(kernel.window_size)
+        if isinstance(metadata, Documents):
+            return metadata.visible(*window)
+        if isinstance(metadata, attention.VarlenAttentionMetadata):
+            return _between_offsets(metadata, *window, device)
+    elif isinstance(metadata, Visible):
+        return metadata
+    raise NotImplementedError(
+        f"{type(kernel).__name__} was given a {type(metadata).__name__} as its mask, which needs a GPU: "
+        "give it what its config's build_attention_metadata makes"
+    )
 
 
 # TorchTitan's sharding rules find the arguments by these names.
@@ -92,20 +168,25 @@ def _forward(
     k_THK: Tensor,
     v_THV: Tensor,
     *,
-    attention_metadata: Visible,
+    attention_metadata: Any,
     scale: float | None = None,
+    enable_gqa: bool = False,
     out_transform: Callable[[Tensor, Tensor], Tensor] | None = None,
-    score_mod: Any = None,
-    **_options: Any,
+    **options: Any,
 ) -> Tensor:
-    visible = attention_metadata
-    if score_mod is not None or not isinstance(visible, Visible):
-        raise NotImplementedError(
-            f"{type(self).__name__} has a mask or a score_mod of its own, which needs a GPU"
-        )
+    name = type(self).__name__
+    _refuse_statistics(type(self), name)
+    if given := [option for option, value in options.items() if value is not None]:
+        raise NotImplementedError(f"{name} was given {', '.join(given)}, which attention on a TPU lacks")
+    if q_THK.size(1) % k_THK.size(1):
+        raise ValueError(f"{name} cannot share {k_THK.size(1)} key heads among {q_THK.size(1)} query heads")
     with spmd_types.no_typecheck():
-        if isinstance(self, attention.VarlenInnerAttention) and (window := _window(self)) is not None:
-            visible = _within(visible.first, visible.last, min(window, visible.window))
+        visible = _visible_to(self, attention_metadata, q_THK.device)
+        if (len(visible.first), visible.keys) != (len(q_THK), len(k_THK)):
+            raise ValueError(
+                f"{name} was given {len(q_THK)} queries and {len(k_THK)} keys, but its attention_metadata "
+                f"describes {len(visible.first)} and {visible.keys}"
+            )
         if visible.key_order is not None:
             k_THK, v_THV = (tensor.index_select(0, visible.key_order) for tensor in (k_THK, v_THV))
         q, k, v = (tensor.transpose(0, 1).unsqueeze(0).to(v_THV.dtype) for tensor in (q_THK, k_THK, v_THV))
@@ -119,11 +200,18 @@ def _forward(
     return out.to(q_THK.dtype) if out_transform is None else out_transform(out.to(q_THK.dtype), log_sum)
 
 
+_DESCRIPTIONS = {
+    attention.FlexInnerAttention: _describe_causal,
+    attention.SlidingWindowFlexInnerAttention: _describe_sliding,
+    attention.VarlenInnerAttention: _describe_documents,
+}
+
+
 def install() -> None:
     for kernel in _KERNELS:
         kernel.forward = _forward
-    for kernel in (*_FLEX, attention.VarlenInnerAttention):
-        kernel.Config.build_attention_metadata = _describe
+    for kernel, describe in _DESCRIPTIONS.items():
+        kernel.Config.build_attention_metadata = describe
     cp_attention.AllGatherKVFlex.prepare_cp_metadata = staticmethod(_describe_own_part)
 
 
@@ -140,15 +228,18 @@ def use_masked_attention(model: Any) -> None:
     It works on any device.
     """
     _patches.apply(_patches.TITAN_ATTENTION)
-    for name, config, _parent, _field in model.traverse(attention.InnerAttention.Config):
-        kind = type(config)
+    # Latent attention holds the kernel that it runs.
+    for path, config, _parent, _field in model.traverse(attention.InnerAttention.Config, recurse=True):
+        kind, name = type(config), f"{path}, a {type(config).__qualname__},"
         needs_a_gpu = kind.__module__.startswith("torchtitan.") or issubclass(config._owner, _KERNELS)
         if (
             needs_a_gpu
-            and kind.build_attention_metadata is not _describe
+            and kind.build_attention_metadata not in _DESCRIPTIONS.values()
             and not hasattr(config, "inner_attention")
         ):
-            raise ValueError(f"{name} is a {kind.__qualname__}: only causal attention runs on a TPU")
-        if getattr(config._owner, "_process_aux", None) not in (None, _FLEX[0]._process_aux):
-            raise ValueError(f"{name} is a {kind.__qualname__}, which reads flex attention's own statistics")
-        _window(config)
+            raise ValueError(f"{name} has a mask or a kernel of its own, which needs a GPU")
+        _refuse_statistics(config._owner, name)
+        if isinstance(config, attention.VarlenInnerAttention.Config):
+            _varlen_window(config.window_size)
+        elif isinstance(config, attention.SlidingWindowFlexInnerAttention.Config):
+            _sliding_window(config.window_size)
