@@ -1,4 +1,4 @@
-"""Training on several devices, where torch-tpu alone is wrong or fails. `test_core_faults.py` has one device."""
+"""Training on several devices, where torch-tpu alone is wrong or fails."""
 
 import pytest
 import torch
@@ -82,7 +82,7 @@ def recomputed(is_compiled, kind):
     def results(call):
         step = two_blocks if kind != "fused" else tpu_dist.spmd_safe()(two_blocks)
         step = prepared(step, is_compiled)
-        x, weight = (drawn(16, 8, seed=seed).to("tpu") for seed in (1, 2))
+        x, weight = (drawn(16, 64, seed=seed).to("tpu") for seed in (1, 2))
         if kind == "sharded":
             x, weight = (distribute_tensor(each, mesh, [Shard(0)]) for each in (x, weight))
         weight.requires_grad_()
@@ -94,7 +94,7 @@ def recomputed(is_compiled, kind):
         return [(each.full_tensor() if isinstance(each, DTensor) else each).detach().cpu() for each in found]
 
     plain = results(block)
-    assert not plain[0].equal(plain[1]) and 0.4 < plain[0].eq(0).float().mean() < 0.85
+    assert not plain[0].equal(plain[1]) and 0.65 < plain[0].eq(0).float().mean() < 0.85
     assert_close(results(lambda *args: checkpoint(block, *args, use_reentrant=False)), plain)
 
 
@@ -154,7 +154,9 @@ def saved_by_fsdp1(strategy):
 
     batches = [drawn(2, 3, seed=rank) for rank in range(4)]
     model = fsdp.FullyShardedDataParallel(
-        small_network().to("tpu"), sharding_strategy=fsdp.ShardingStrategy[strategy]
+        small_network().to("tpu"),
+        sharding_strategy=fsdp.ShardingStrategy[strategy],
+        auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({nn.Linear}),
     )
     assert model.process_group.size() == 4
     stepped(model, batches[dist.get_rank()].to("tpu"))

@@ -1,4 +1,4 @@
-"""The Hugging Face examples on a virtual slice, against one process on the CPU."""
+"""Pretrained models and the Hugging Face examples on a virtual slice, against the CPU."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from . import offline
 
 pytestmark = pytest.mark.timeout(1800)
 MODEL = "distilbert/distilgpt2"
+RESNET = "timm/resnet18.a1_in1k"
 TWO_DEVICES = (offline.TPURUN, "--virtual", "v5p:1x2x1")
 ON_THE_CPU = """
 import sys, torch, hf_finetune, hf_trainer, serve, transformers
@@ -37,8 +38,9 @@ hf_trainer.main()
 
 @pytest.fixture(scope="module")
 def cache():
-    """The one download, made before the network goes away."""
+    """The downloads, made before the network goes away."""
     snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*.json"])
+    snapshot_download(RESNET, allow_patterns=["model.safetensors"])
     return {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
 
 
@@ -70,3 +72,13 @@ def test_a_served_model_answers_as_one_process_does_before_and_after_new_weights
     )
     ours, theirs = (re.findall(r"version \d: (.*)", text) for text in (output, on_the_cpu))
     assert ours == theirs and len(set(ours)) == 2
+
+
+@pytest.mark.long
+def test_resnet_18_has_the_cpus_weights_statistics_and_evaluation_loss_under_ddp(cache, tmp_path):
+    offline.run(tmp_path, *TWO_DEVICES, offline.HERE / "models_job.py", "resnet", RESNET, **cache)
+
+
+@pytest.mark.long
+def test_gradient_checkpointing_changes_no_gradient_of_distilgpt2_under_fsdp2(cache, tmp_path):
+    offline.run(tmp_path, *TWO_DEVICES, offline.HERE / "models_job.py", "gpt2", MODEL, **cache)

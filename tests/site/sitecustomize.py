@@ -9,4 +9,4 @@ gc.set_threshold(100_000)
 if target := os.environ.get("TEST_WITHOUT_PATCH"):
     from tpu_dist import _patches
 
-    _patches._outcomes[target] = "skipped: the test leaves it out"
+    _patches.leave_out(target)

@@ -23,8 +23,9 @@ class Place:
     """Where and how one run of a program is made."""
 
     device: str
+    is_compiled: bool
+    """Whether the device's run is. The CPU's is eager."""
     is_wide: bool = False
-    is_compiled: bool = False
 
     def put(self, tree):
         """Copies of the tensors, as leaves."""
@@ -43,7 +44,7 @@ class Place:
         return tree_map(one, tree, is_leaf=lambda value: isinstance(value, PackedSequence | torch.Size))
 
     def prepare(self, function):
-        if not self.is_compiled:
+        if not self.is_compiled or self.device == "cpu":
             return function
         torch.compiler.reset()
         return torch.compile(function, backend="tpu")
@@ -53,18 +54,27 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
 
 
-def gradients(outputs, inputs):
-    """Of a sum with a weight for each element of the outputs. An input that it does not reach has zeros."""
+def gradients(outputs, inputs, place):
+    """Of a sum with a weight for each element of the outputs. An input that it does not reach has zeros.
+
+    Kernels are told which gradients are wanted, so the first inputs are also asked for one at a time.
+    """
     outputs = [each for each in tensors_in(outputs) if each.requires_grad]
     inputs = [each for each in tensors_in(inputs) if each.requires_grad]
     if not outputs or not inputs:
         return [torch.zeros_like(each) for each in inputs]
     # Eighths are exact in every type.
     weights = [
-        ((torch.arange(each.numel()) * 7 + 3 * place) % 11 - 3.5).div(4).view(each.shape).to(each)
-        for place, each in enumerate(outputs)
+        ((torch.arange(each.numel()) * 7 + 3 * number) % 11 - 3.5).div(4).view(each.shape).to(each)
+        for number, each in enumerate(outputs)
     ]
-    return torch.autograd.grad(outputs, inputs, weights, allow_unused=True, materialize_grads=True)
+    options = {"allow_unused": True, "materialize_grads": True, "retain_graph": not place.is_compiled}
+    together = torch.autograd.grad(outputs, inputs, weights, **options)
+    alone = inputs[:3] if len(inputs) > 1 else []
+    if place.is_compiled:
+        # A compiled graph has one backward pass.
+        return together
+    return [*together, *(torch.autograd.grad(outputs, each, weights, **options)[0] for each in alone)]
 
 
 def spread(samples, count):
@@ -129,14 +139,14 @@ def against_the_cpu(program, dtype, is_compiled):
     """
     try:
         with _Draws() as draws:
-            cpus = _on_the_host(program(Place("cpu")))
+            cpus = _on_the_host(program(Place("cpu", is_compiled)))
     except Exception:
         return False
     try:
-        exact = _on_the_host(program(Place("cpu", is_wide=True)))
+        exact = _on_the_host(program(Place("cpu", is_compiled, is_wide=True)))
     except Exception:
         exact = {}
-    ours = _on_the_host(program(Place("tpu", is_compiled=is_compiled)))
+    ours = _on_the_host(program(Place("tpu", is_compiled)))
     if ours.keys() != cpus.keys():
         raise DiffersError(f"the results are {list(ours)}, not {list(cpus)}")
     for name, result in ours.items():

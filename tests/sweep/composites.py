@@ -1,4 +1,4 @@
-"""Operators that torch differentiates through their parts, and that the core replaces with a kernel of its own.
+"""Operators that torch differentiates through their parts, and that the core replaces whole.
 
 Such a kernel has no derivative unless the core supplies one. The dispatcher lists them, so a newer core's
 fail here until they have a sample.
@@ -58,7 +58,7 @@ def samples(name, dtype):
 def _run(operator, args, place):
     leaves = place.put(args)
     outputs = place.prepare(lambda args: operator(*args))(leaves)
-    return {"outputs": outputs, "gradients": gradients(outputs, leaves)}
+    return {"outputs": outputs, "gradients": gradients(outputs, leaves, place)}
 
 
 def _has_no_sample():

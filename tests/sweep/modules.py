@@ -24,7 +24,7 @@ def _run(module, given, place):
     outputs = forward(*leaves)
     results = {
         "outputs": outputs,
-        "input gradients, then weights'": gradients(outputs, (leaves, list(module.parameters()))),
+        "input gradients, then weights'": gradients(outputs, (leaves, list(module.parameters())), place),
         "buffers": dict(module.named_buffers()),
     }
     if not module.training:

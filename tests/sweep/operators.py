@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from sweep.compare import against_the_cpu, gradients, spread
@@ -24,7 +23,7 @@ def _run(info, sample, place):
     if info.name.endswith(("native_batch_norm", "native_batch_norm_legit")):
         # The rest are for the backward pass, and differ between the CPU and CUDA too.
         outputs = outputs[0]
-    return {"outputs": outputs, "gradients": gradients(outputs, leaves)}
+    return {"outputs": outputs, "gradients": gradients(outputs, leaves, place)}
 
 
 def checks(name, dtype, is_compiled, count):

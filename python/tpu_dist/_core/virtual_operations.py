@@ -33,6 +33,8 @@ _DOUBTFUL = (
     # These compile, but cannot read what the host's kernel saves for them.
     "aten::_ctc_loss_backward",
     "aten::_ctc_loss_backward.Tensor",
+    # It sorts by a comparison that is not strict, on which the engine crashes.
+    "aten::unique_consecutive",
     # These hold a ragged dot.
     "aten::_grouped_mm",
     "aten::_scaled_grouped_mm",
@@ -45,7 +47,7 @@ _DOUBTFUL = (
     "aten::linalg_inv_ex.inverse",
     "aten::_linalg_solve_ex.result",
 )
-"""The core's kernels whose modules the engine is known to refuse."""
+"""The core's kernels whose modules the engine is known to refuse, or cannot run."""
 
 _overrides: list[torch.library.Library] = []
 """An override lasts as long as its library."""

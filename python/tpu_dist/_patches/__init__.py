@@ -53,6 +53,11 @@ def step_aside(target: str, error: Exception) -> None:
         logging.getLogger("tpu_dist").warning(message)
 
 
+def leave_out(target: str) -> None:
+    """For a test or a benchmark, before the patch is due."""
+    _outcomes[target] = "skipped: left out on purpose"
+
+
 def apply(when: str, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
     """Applies the patches that are due, each once and in the table's order."""
     for patch in TABLE:

@@ -2,9 +2,9 @@
 
 It copies the source's `.grad` over the target's. So it is given a source with none.
 
-With `non_blocking`, it hands the runtime a bare host address. A result that is dropped corrupts the heap, a copy
-back to the device does not wait for the copy to the host, and a source is read after the call has returned,
-which CUDA does only with pinned memory. So every copy but one from pinned memory waits.
+With `non_blocking`, it hands the runtime a bare host address. A result that is dropped corrupts the heap, a
+copy back to the device does not wait for the copy to the host, and a source is read after the call has
+returned, which CUDA does only with pinned memory. So every copy but one from pinned memory waits.
 """
 
 from typing import Any

@@ -92,7 +92,7 @@ def widen_draws() -> None:
         return kernels.into(out, cores(*args, out=out.new_empty(shape, dtype=torch.float32), **kwargs))
 
     @kernels.override("random_", "random_.to", "random_.from")
-    def random(cores: Any, tensor: Tensor, *bounds: int | None, **kwargs: Any) -> Any:
+    def random(cores: Any, tensor: Tensor, *bounds: Any, **kwargs: Any) -> Any:
         if not _is_narrow(tensor):
             return cores(tensor, *bounds, **kwargs)
         start, end = (0, None) if not bounds else (0, *bounds)[-2:]
@@ -108,3 +108,11 @@ def widen_draws() -> None:
             return cores(values, odds, is_training)
         kept = values.new_empty(values.shape, dtype=torch.float32).uniform_() >= odds
         return torch.ops.aten.native_dropout_backward(values, kept, 1 / (1 - odds)), kept
+
+    @kernels.override("lstm.input", "gru.input")
+    def recurrent(cores: Any, values: Tensor, *args: Any) -> Any:
+        odds, is_training = args[4:6]
+        if not (_is_narrow_float(values) and odds and is_training):
+            return cores(values, *args)
+        results = cores(*tree_map_only(Tensor, _widened, (values, *args)))
+        return tuple(each.to(values.dtype) for each in results)

@@ -1,6 +1,7 @@
 """The default generator's state: seeding it, and using it in a compiled graph."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -77,8 +78,8 @@ def _on_tpu(operator: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def replay_in_compiled_checkpoints() -> None:
-    """torch would give each recomputed operator a generator of its own, and the core swaps the default one in
-    for those. So the forward graph saves the state that the operator saw, and the backward one starts there."""
+    """torch would give each recomputed operator a generator of its own, and the core swaps the default one
+    in for those. So the forward graph saves the state that the operator saw, for the backward one."""
     from torch._functorch import config, partitioners
     from torch._higher_order_ops.utils import registered_hop_fake_fns
 
@@ -90,6 +91,8 @@ def replay_in_compiled_checkpoints() -> None:
     @_compat.wrap(partitioners, "get_device_rng_state")
     def sample_state(torchs: Any, device: torch.device) -> Any:
         return _like_a_state() if device.type == "tpu" else torchs(device)
+
+    _compat.wrap(partitioners, "functionalize_rng_ops")(_with_states_first)
 
     @_on_tpu(rng_prims.run_and_save_rng_state)
     def run_and_save(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +115,26 @@ def replay_in_compiled_checkpoints() -> None:
             return operator(*args, **kwargs)
         finally:
             _set_state(current)
+
+
+def _with_states_first(torchs: Any, joint: Any, forward: Any, backward: Any, sizes: int) -> Any:
+    """torch saves the states after a DTensor's mesh, and then expects all tensors before it."""
+    inputs = backward.graph.find_nodes(op="placeholder", sort=True)
+    saved = list(itertools.takewhile(lambda node: "tangent" not in node.name, inputs))
+    outputs = forward.graph.output_node().args[0]
+    forward, backward = torchs(joint, forward, backward, sizes)
+    results = forward.graph.output_node()
+    # A size comes last out of the forward graph, and first into the backward one.
+    first, end = len(outputs) - len(saved), len(outputs) - sizes
+    count = len(results.args[0]) - len(outputs)
+    if count and first < end:
+        now = results.args[0]
+        results.args = ((*now[:first], *now[end : end + count], *now[first:end], *now[end + count :]),)
+        for state in backward.graph.find_nodes(op="placeholder", sort=True)[len(saved) :][:count]:
+            saved[sizes].prepend(state)
+        forward.recompile()
+        backward.recompile()
+    return forward, backward
 
 
 def _like_a_state() -> torch.Tensor:

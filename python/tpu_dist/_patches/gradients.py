@@ -27,19 +27,20 @@ def restore_derivatives() -> None:
         _differentiate_through_parts(operator)
 
 
-def mend_reflected_grids() -> None:
-    """A point beyond the edge moves the other way in the mirror, and the core leaves that sign out."""
+def mend_grids() -> None:
+    """The core gives a grid zeros unless the image needs a gradient too. And a point beyond the edge moves
+    the other way in the mirror, a sign that the core leaves out."""
 
     @kernels.override("grid_sampler_2d_backward", "grid_sampler_3d_backward")
-    def backward(
-        cores: Any, gradient: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, *rest: Any
-    ) -> Any:
+    def backward(cores: Any, gradient: Tensor, image: Tensor, grid: Tensor, *options: Any) -> Any:
+        mode, padding, aligns_corners, _wanted = options
+        options = mode, padding, aligns_corners, [True, True]
         if padding != _REFLECTION:
-            return cores(gradient, image, grid, mode, padding, *rest)
+            return cores(gradient, image, grid, *options)
         turns = ((grid + 1) / 2).floor()
         sign = 1 - 2 * turns.remainder(2)
-        of_image, of_grid = cores(gradient, image, (grid - 2 * turns) * sign, mode, padding, *rest)
-        return of_image, None if of_grid is None else of_grid * sign
+        of_image, of_grid = cores(gradient, image, (grid - 2 * turns) * sign, *options)
+        return of_image, of_grid * sign
 
 
 def mend_lone_distances() -> None:

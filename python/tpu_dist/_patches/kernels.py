@@ -22,7 +22,7 @@ def supply(kernels: dict[str, Callable[..., Any]]) -> str | None:
 
 
 def override(*names: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces the device's kernels for operators of `aten`. The function gets the core's as its first argument."""
+    """Replaces the core's kernels for operators of `aten`, with a function that is given the core's first."""
 
     def install(wrapper: Callable[..., Any]) -> None:
         for name in names:

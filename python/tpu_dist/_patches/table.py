@@ -129,10 +129,10 @@ TABLE = (
     ),
     Patch(
         "aten::grid_sampler_2d_backward, 3d",
-        "With reflection, a grid's gradient has the wrong sign beyond the edge",
+        "A grid's gradient is zero unless the image needs one, and has the wrong sign in a reflection",
         _CORE,
         AT_IMPORT,
-        "_patches.gradients:mend_reflected_grids",
+        "_patches.gradients:mend_grids",
     ),
     Patch(
         "aten::_pdist_backward",
@@ -178,14 +178,14 @@ TABLE = (
     ),
     Patch(
         "aten::copy_, aten::_foreach_copy_",
-        "They overwrite the target's .grad. With non_blocking they use host memory that may be freed or changed",
+        "They overwrite the target's .grad. With non_blocking they use host memory after they return",
         _CORE,
         AT_IMPORT,
         "_patches.copies:mend_copies",
     ),
     Patch(
         "Tensor.to, cpu, type and the casts to floats",
-        "They copy .grad. With non_blocking they use host memory that may be freed or changed",
+        "They copy .grad. With non_blocking they use host memory after they return",
         _CORE,
         AT_IMPORT,
         "_patches.copies:mend_conversions",
