@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::builder::{Builder, Value};
-use crate::reduction::{divide_integers, integer_mean, scale, summed_as, unscale};
+use crate::reduction::{divide_integers, integer_mean, reduced_as, scale, unscale};
 use crate::{Collective, DType, Error, Module, Op, Operand, ReduceOp, ReplicaGroups, TensorType};
 
 impl Op {
@@ -185,15 +185,16 @@ fn lower_from_root(b: &mut Builder, x: &Value, scatter: bool, rank_and_root: &Va
 
 fn lower_reduction(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool, factor: Option<&Value>) -> Value {
     let dtype = x.ty.dtype;
+    let wire = reduced_as(dtype, op, b.group_size());
     let result = if op == ReduceOp::Avg && dtype.is_integer() {
-        let x = b.convert(x, summed_as(dtype, op, b.group_size()));
+        let x = b.convert(x, wire);
         let [quotients, remainders] = ["divide", "remainder"].map(|part| {
             let part = divide_integers(b, &x, part);
             combine(b, &part, ReduceOp::Sum, scatter)
         });
         integer_mean(b, &quotients, &remainders)
     } else {
-        let share = scale(b, x, op, factor);
+        let share = scale(b, x, wire, op, factor);
         let sum = combine(b, &share, op, scatter);
         unscale(b, &sum, op)
     };

@@ -5,7 +5,7 @@ use crate::{DType, ReduceOp, TensorType, average_scale};
 
 /// The type in which the tensors of `size` members travel and are combined.
 ///
-/// A device may round a partial result at every hop, so floats narrower than f32 travel as f32 and are rounded once.
+/// A partial result would be rounded at every hop, so floats narrower than f32 travel as f32 and are rounded once.
 pub(crate) fn summed_as(dtype: DType, op: ReduceOp, size: usize) -> DType {
     match op {
         ReduceOp::Avg if dtype == DType::U64 => dtype,
@@ -19,9 +19,18 @@ pub(crate) fn summed_as(dtype: DType, op: ReduceOp, size: usize) -> DType {
     }
 }
 
-/// One member's share of any reduction but an integer mean.
-pub(crate) fn scale(b: &mut Builder, x: &Value, op: ReduceOp, factor: Option<&Value>) -> Value {
-    let x = b.convert(x, summed_as(x.ty.dtype, op, b.group_size()));
+/// The same for a module, in which the compiler's own collective does the combining.
+///
+/// A plain sum of bf16 stays bf16 there, as with NCCL and torch-tpu's group: it has f32's range, and programs choose
+/// it to halve their traffic. So does an average whose scaling is exact.
+pub(crate) fn reduced_as(dtype: DType, op: ReduceOp, size: usize) -> DType {
+    let is_plain_sum = op == ReduceOp::Sum || (op == ReduceOp::Avg && size.is_power_of_two());
+    if dtype == DType::BF16 && is_plain_sum { dtype } else { summed_as(dtype, op, size) }
+}
+
+/// One member's share of any reduction but an integer mean, in the type `wire`.
+pub(crate) fn scale(b: &mut Builder, x: &Value, wire: DType, op: ReduceOp, factor: Option<&Value>) -> Value {
+    let x = b.convert(x, wire);
     match (op, factor) {
         (ReduceOp::Avg, _) => {
             b.binary_with("multiply", &x, &format!("{:.17e}", average_scale(b.group_size()).0))

@@ -126,7 +126,7 @@ impl Ring {
             let parts = ["divide", "remainder"].map(|part| divide_integers(b, &wide, part));
             b.concatenate(&parts, 0)
         } else {
-            scale(b, &block, op, factor.as_ref())
+            scale(b, &block, self.partial(op).dtype, op, factor.as_ref())
         };
         let Some(partial) = partial else { return Ok(own) };
         let sum = b.binary(reducer(op), &partial, &own);

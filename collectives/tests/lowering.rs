@@ -59,13 +59,14 @@ fn coalesced_tensors_share_one_transfer_per_type() {
 
 /// The virtual slice accumulates widely whatever travels, so only the text can show this.
 #[test]
-fn a_narrow_float_travels_as_f32_wherever_it_has_a_partial_result() {
+fn narrow_partial_results_travel_as_f32_but_for_a_modules_plain_sum_of_bf16() {
     use ReduceOp::*;
     for (dtype, narrow) in [(DType::F16, "xf16>"), (DType::BF16, "xbf16>")] {
         for (reduce, size, is_wide) in [
             (Sum, 3, true),
             (Product, 3, true),
             (Avg, 2, true),
+            (Avg, 3, true),
             (PremulSum, 2, true),
             (Sum, 2, false),
             (Max, 3, false),
@@ -75,7 +76,9 @@ fn a_narrow_float_travels_as_f32_wherever_it_has_a_partial_result() {
                 let groups = ReplicaGroups::new(vec![(0..size as u32).collect()]).unwrap();
                 let text = Collective { op, inputs: vec![input.clone()] }.lower(&groups).unwrap().text;
                 let reducer = text.lines().find(|line| line.contains("^bb0")).unwrap();
-                assert!(text.contains(narrow) && reducer.contains("tensor<f32>") == is_wide, "{text}");
+                let is_plain_bf16 = dtype == DType::BF16 && matches!((reduce, size), (Sum, _) | (Avg, 2));
+                assert!(text.contains(narrow), "{text}");
+                assert_eq!(reducer.contains("tensor<f32>"), is_wide && !is_plain_bf16, "{text}");
                 let ring = Ring { op, input, size, block_rows: None };
                 assert_eq!(ring.travelling().unwrap().dtype, if is_wide { DType::F32 } else { dtype });
             }
