@@ -47,35 +47,41 @@ def resnet(name):
     start = load_file(hf_hub_download(name, "model.safetensors"))
     start |= {key: start[key][:10] for key in ("fc.weight", "fc.bias")}
 
-    def loss(model, device, step):
+    def loss(model, step):
         generator = torch.Generator().manual_seed(2 * step + dist.get_rank())
         images, labels = (
             torch.randn(4, 3, 64, 64, generator=generator),
             torch.randint(10, (4,), generator=generator),
         )
-        return F.cross_entropy(model(images.to(device)), labels.to(device))
+        weight = next(model.parameters())
+        return F.cross_entropy(model(images.to(weight)), labels.to(weight.device))
 
-    def trained(device, group):
+    def trained(device, dtype, group):
         model = ResNet18(10)
         model.load_state_dict(start)
-        parallel = DistributedDataParallel(model.to(device), process_group=group)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9)
-        for step in range(4):
+        parallel = DistributedDataParallel(model.to(device, dtype), process_group=group)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9)
+        for step in range(3):
             optimizer.zero_grad()
-            loss(parallel, device, step).backward()
+            loss(parallel, step).backward()
             optimizer.step()
         with torch.no_grad():
-            evaluation = loss(parallel.eval(), device, 9).item()
-        return {key: value.cpu() - start[key] for key, value in model.state_dict().items()}, evaluation
+            evaluation = loss(parallel.eval(), 9).item()
+        changes = {key: value.cpu().double() - start[key] for key, value in model.state_dict().items()}
+        return changes, evaluation
 
-    (ours, our_loss), (cpus, cpus_loss) = trained("tpu", None), trained("cpu", dist.new_group(backend="gloo"))
-    errors = {
-        key: float((ours[key] - cpus[key]).double().norm() / cpus[key].double().norm()) for key in start
-    }
-    print(f"losses {our_loss} and {cpus_loss}, largest error of a change {max(errors.values())}")
-    # A ReLU at its corner may go either way, which shows in the weights' small changes.
-    assert all(error < (1e-3 if "running" in key else 0.05) for key, error in errors.items()), errors
-    assert_close(our_loss, cpus_loss, rtol=1e-3, atol=0)
+    cpus, cpus_loss = trained("cpu", torch.float64, dist.new_group(backend="gloo"))
+    # In float32 a ReLU at its corner may go either way, and each that does moves the gradients by up to 2%.
+    for dtype, of_weights, of_the_rest in ((torch.float64, 1e-6, 1e-6), (torch.float32, 0.15, 1e-3)):
+        ours, our_loss = trained("tpu", dtype, None)
+        for key in start:
+            error = (ours[key] - cpus[key]).norm() / cpus[key].norm()
+            assert error < (of_weights if key.endswith(("weight", "bias")) else of_the_rest), (
+                dtype,
+                key,
+                error,
+            )
+        assert_close(our_loss, cpus_loss, rtol=of_the_rest, atol=0)
 
 
 def gpt2(name):
