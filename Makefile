@@ -28,7 +28,7 @@ ifeq ($(MAKELEVEL),0)
 endif
 
 .PHONY: setup python-packages crates build demo demo-setup demo-packages demo-crates lint \
-	test test-core test-tools test-quick quick-python quick-rust test-long test-seeds test-libtpu libtpu \
+	test test-core test-tools test-quick quick-python quick-rust test-long test-sweep sweep-float32 sweep-bfloat16 test-patches test-seeds test-libtpu libtpu \
 	bench wheel check-wheel check-demo check-git-install check-serving faults lock
 
 # An optimized build is never replaced by the demo's.
@@ -132,6 +132,17 @@ test-long: setup
 	scripts/system-packages.sh test
 	$(PYTEST) -m long
 
+# PyTorch's catalogues against the CPU. test-long has the part that is float32 and eager, with fewer samples.
+test-sweep: setup
+	$(MAKE) $(SIDE_BY_SIDE) --keep-going sweep-float32 sweep-bfloat16
+
+sweep-float32 sweep-bfloat16:
+	PYTHONPATH=tests $(BIN)/python -m sweep --dtypes $(@:sweep-%=%) $(LABEL)
+
+test-patches: setup
+	scripts/system-packages.sh test
+	$(BIN)/python tests/needed_patches.py
+
 test-seeds: setup
 	SEEDS=100000 $(CARGO) test --quiet --release --locked $(CRATES) --lib policy::simulation
 
@@ -146,6 +157,7 @@ libtpu: $(BIN)/uv
 
 bench: setup
 	$(BIN)/python benches/run.py
+	$(BIN)/python benches/patches.py
 	$(BIN)/python benches/launcher.py
 	$(CARGO) bench --quiet --package tpu-dist-control-plane --package tpu-dist-topology --bench '*'
 
