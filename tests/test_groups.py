@@ -1,5 +1,6 @@
 """Subgroups, and the vote on their route."""
 
+import json
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -156,6 +157,39 @@ def no_backend_named():
 
 def test_the_default_backend_is_ours_for_both_devices(ranks):
     assert ranks.run(no_backend_named) == ["tpu_dist"] * 4
+
+
+def gathered_into_one(device):
+    with fresh_world() as rank, warnings.catch_warnings(action="ignore"):
+        for group, members in ((None, range(4)), (dist.new_group([3, 1], sort_ranks=False), [3, 1])):
+            if rank in members:
+                whole = torch.zeros(len(members), 3).to(device) if rank == 1 else None
+                dist.gather_single(values(torch.float32, (3,), rank).to(device), whole, dst=1, group=group)
+                wanted = torch.stack([values(torch.float32, (3,), member) for member in members])
+                assert rank != 1 or torch.equal(whole.cpu(), wanted)
+            dist.barrier()
+
+
+def test_a_root_gathers_into_one_tensor_in_its_groups_order(ranks, device):
+    ranks.run(gathered_into_one, device)
+
+
+def recorded_by_torch():
+    def count(backend):
+        trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend=backend))
+        return len(trace.get("entries", []))
+
+    with fresh_world():
+        groups, added = {"tpu_dist": None, "gloo": dist.new_group(backend="gloo")}, {}
+        for backend, group in groups.items():
+            before = count(backend)
+            dist.all_reduce(torch.ones(1), group=group)
+            added[backend] = count(backend) - before
+        return added
+
+
+def test_torchs_flight_recorder_does_not_record_our_calls_again(ranks):
+    assert ranks.run(recorded_by_torch) == [{"tpu_dist": 0, "gloo": 1}] * 4
 
 
 def staged_traffic(device):

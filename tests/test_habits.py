@@ -177,6 +177,21 @@ def test_map_location_takes_the_local_rank(ranks):
     ranks.run(loaded)
 
 
+def loaded_by_safetensors(folder):
+    import safetensors.torch
+
+    index = local_rank()
+    tensor, file = drawn(3, 2, seed=index), folder / f"{index}.safetensors"
+    safetensors.torch.save_file({"weight": tensor}, file)
+    for where in ("tpu", f"tpu:{index}", index):
+        back = safetensors.torch.load_file(file, device=where)["weight"]
+        assert back.device == torch.device("tpu", 0) and back.tolist() == tensor.tolist()
+
+
+def test_safetensors_loads_a_file_onto_the_local_rank(ranks, tmp_path):
+    ranks.run(loaded_by_safetensors, tmp_path)
+
+
 def bound_to(spell):
     with fresh_world():
         pass
@@ -325,6 +340,24 @@ def test_a_tensor_with_a_null_storage_is_an_error_to_use_and_no_abort(ranks):
     ranks.run(without_data)
 
 
+def gradient_with_saved_regions(device):
+    import torch_remat as remat
+
+    def block(x):
+        # The second pass skips both regions, and takes these views of a result that it does not have.
+        heads = remat.region(torch.sin, "first", recompute=False)(x.tanh()).view(2, 3, 2).transpose(0, 1)
+        return remat.region(torch.cos, "second", recompute=False)(heads)
+
+    x = drawn(2, 6, seed=dist.get_rank()).to(device).requires_grad_()
+    remat.checkpoint()(block)(x).sum().backward()
+    return x.grad.tolist()
+
+
+def test_torch_remat_skips_a_saved_result_of_which_the_model_takes_a_view(ranks):
+    on_device, on_the_cpu = (ranks.run(gradient_with_saved_regions, device) for device in ("tpu", "cpu"))
+    assert_close(on_device, on_the_cpu, rtol=1e-5, atol=1e-6)
+
+
 def warnings_about_grad():
     from tpu_dist._patches import gradients
 
@@ -346,3 +379,15 @@ def warnings_about_grad():
 
 def test_only_the_programs_own_read_of_a_grad_that_is_never_set_warns(ranks):
     assert ranks.run(warnings_about_grad) == [(True, 0, 1)] * 4
+
+
+def warnings_of_a_mixed_step():
+    layer, x = nn.Linear(4, 3).to("tpu"), torch.ones(2, 4, device="tpu")
+    # Under the filters that the process has.
+    with warnings.catch_warnings(record=True) as caught, torch.autocast("tpu", dtype=torch.bfloat16):
+        nn.functional.cross_entropy(layer(x), torch.tensor([0, 2]).to("tpu")).item()
+    return [str(warning.message) for warning in caught]
+
+
+def test_a_step_in_mixed_precision_does_not_warn(ranks):
+    assert ranks.run(warnings_of_a_mixed_step) == [[]] * 4

@@ -157,3 +157,18 @@ def test_the_cores_own_spelling_works(ranks, backend):
     for theirs, ours, _ in results:
         assert [ids[rank] for rank in ours] == [0, 1, 3, 2]
         assert theirs == ours if backend == "tpu_dist" else sorted(theirs) == [0, 1, 2, 3]
+
+
+def across_slices_in_the_cores_spelling():
+    import torch
+    import tpu_dist
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        theirs = torch.tpu.distributed.topology_aware_mesh((1, 4))
+    told = [str(warning.message)[:20] for warning in caught if "DCN" in str(warning.message)]
+    with warnings.catch_warnings(action="ignore"):
+        return torch.equal(theirs, tpu_dist.topology_aware_mesh((1, 4))), told
+
+
+def test_the_cores_own_spelling_gets_the_planners_layout_and_warning(two_slices):
+    assert two_slices.run(across_slices_in_the_cores_spelling) == [(True, ["mesh axis 1 (size 4)"])] * 4

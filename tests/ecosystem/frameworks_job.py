@@ -1,11 +1,15 @@
-"""A model trained by a framework that starts processes: `frameworks_job.py accelerate|fabric|trainer`.
+"""A model trained by a framework that starts processes: `frameworks_job.py NAME`.
 
 Each rank checks its result against plain torch on the whole batch, on the CPU.
 """
 
 import copy
+import importlib.util
 import os
+import re
+import shutil
 import sys
+from pathlib import Path
 
 import torch
 import tpu_dist
@@ -107,6 +111,23 @@ def trainer():
         assert runner.world_size == 2
         runner.save_checkpoint("first.ckpt")
     check("trainer", lit.model.to("tpu"), fresh()[1], "tpu")
+
+
+def under_each_name():
+    """`pytorch_lightning` and `lightning_fabric` are published as copies of the two halves of `lightning`,
+    with the names replaced. This puts the names back."""
+    halves = {"lightning_fabric": "lightning.fabric", "pytorch_lightning": "lightning.pytorch"}
+    for alone, half in halves.items():
+        folder = Path(importlib.util.find_spec(alone).origin).parent
+        copied = shutil.copytree(folder, half.replace(".", "/"), ignore=shutil.ignore_patterns("*.pyc"))
+        for file in Path(copied).rglob("*.py"):
+            file.write_text(re.sub("|".join(halves), lambda name: halves[name[0]], file.read_text()))
+    Path("lightning/__init__.py").touch()
+    sys.path.insert(0, os.getcwd())
+    for name in (*halves, *halves.values()):
+        package = importlib.import_module(name)
+        runner = package.Fabric(devices=1) if "fabric" in name else package.Trainer(devices=1, logger=False)
+        print(f"{name} picks {runner.strategy.root_device.type}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Frameworks that start their own processes, given only `TPU_DIST_VIRTUAL`."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -33,6 +34,12 @@ def test_lightning_fabric_trains_on_every_device(tmp_path):
 def test_lightnings_trainer_trains_and_resumes_on_every_device(tmp_path):
     output = offline.run(tmp_path, sys.executable, FRAMEWORKS, "trainer", TPU_DIST_VIRTUAL="v5p:1x2x1")
     assert output.count("trainer trained on 2 x tpu") == 2, output
+
+
+def test_lightning_picks_the_device_under_each_of_its_names(tmp_path):
+    output = offline.run(tmp_path, sys.executable, FRAMEWORKS, "under_each_name", TPU_DIST_VIRTUAL="v5e:1x1")
+    names = ("lightning_fabric", "pytorch_lightning", "lightning.fabric", "lightning.pytorch")
+    assert dict(re.findall(r"(\S+) picks (\w+)", output)) == dict.fromkeys(names, "tpu"), output
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"] if ENGINES else ["like_them"])
