@@ -16,10 +16,17 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
+from test_core_faults import PROGRAMS, name_of
+
 HERE = Path(__file__).parent
 NEEDED, CAN_GO, UNKNOWN = "needed", "can go", "unknown"
 
 TESTS = {
+    **{target: f"test_core_faults.py::test_a_program_passes[{name_of(target)}]" for target in PROGRAMS},
+    "dist.new_subgroups": "test_right_results.py::test_the_default_subgroup_is_the_hosts_ranks",
+    "FSDP1's hybrid groups": (
+        "test_right_results.py::test_fsdp1_shards_over_the_host_and_saves_to_rank_0s_memory[HYBRID_SHARD]"
+    ),
     "the backend name tpu_dist": (
         "test_startup.py::test_importing_the_core_first_still_gives_our_backend_and_no_noise"
     ),

@@ -53,14 +53,21 @@ def outcomes(tmp_path_factory):
     return json.loads(job.stdout), job.stderr
 
 
-@pytest.mark.parametrize("target", PROGRAMS)
-def test_a_program_passes_with_its_patch_and_fails_without(outcomes, target):
+def name_of(target):
+    return re.sub(r"\W+", "_", target)
+
+
+@pytest.mark.parametrize("target", PROGRAMS, ids=name_of)
+def test_a_program_passes(outcomes, target):
     codes, log = outcomes
+    assert codes[target][0] == 0, log[-4000:]
+
+
+@pytest.mark.parametrize("target", PROGRAMS, ids=name_of)
+def test_it_fails_without_its_patch(outcomes, target):
     assert target in {patch.target for patch in _patches.TABLE}
-    with_it, without = codes[target]
-    assert with_it == 0, log[-4000:]
     # An error, an abort or a segmentation fault.
-    assert without in (FAILED, -6, -11), "torch-tpu may no longer need this patch"
+    assert outcomes[0][target][1] in (FAILED, -6, -11), "torch-tpu may no longer need this patch"
 
 
 if __name__ == "__main__":

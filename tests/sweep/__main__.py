@@ -90,7 +90,8 @@ def main():
         (part, name, dtype, mode)
         for mode, dtype, part in itertools.product(options.modes, options.dtypes, options.parts)
         for name in importlib.import_module(f"sweep.{part}").ENTRIES
-        if re.search(options.only, name)
+        # A compiled graph runs the same kernels, and the other parts show what tracing changes.
+        if re.search(options.only, name) and (part, mode) != ("operators", "compiled")
     ]
     counts, records = collections.Counter(), []
     for entry, outcomes in run(options, entries):

@@ -40,19 +40,24 @@ def mend_copies() -> None:
     cores = torch.library.get_kernel("aten::copy_", "PrivateUse1").call_boxed
 
     def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-        return cores(keys, target, _bare(source), non_blocking and not _must_wait(source, target.device.type))
+        if not (source.is_cpu or target.is_cpu):
+            return cores(keys, target, _bare(source))
+        # The same copy. But it may wait for the device, and `cores` would hold the GIL meanwhile.
+        non_blocking = non_blocking and not _must_wait(source, target.device.type)
+        torch.ops.aten._copy_from.default.redispatch(keys, _bare(source), target, non_blocking)
+        return target
 
     kernels.library.impl("copy_", copy, "PrivateUse1", with_keyset=True, allow_override=True)
 
     @kernels.override("_foreach_copy_")
     def copy_each(
         cores: Any, targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False
-    ) -> Any:
-        pairs = zip(sources, targets, strict=False)
-        non_blocking = non_blocking and not any(
-            _must_wait(source, target.device.type) for source, target in pairs
-        )
-        return cores(targets, [_bare(source) for source in sources], non_blocking)
+    ) -> None:
+        if len(targets) != len(sources) or not any(each.is_cpu for each in (*targets, *sources)):
+            cores(targets, [_bare(source) for source in sources])
+            return
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking)
 
 
 class _Cast(Method):

@@ -12,11 +12,12 @@ _aten = torch.ops.aten
 _REFLECTION = 2
 
 
-def _differentiate_through_parts(operator: Any) -> None:
-    def kernel(keys: Any, values: Tensor, *args: Any) -> Any:
-        if values.requires_grad and torch.is_grad_enabled():
-            return operator.decompose(values, *args)
-        return operator.redispatch(keys & torch._C._after_autograd_keyset, values, *args)
+def _differentiate_through_parts(operator: Any, has_eager_derivative: bool) -> None:
+    def kernel(keys: Any, *args: Any) -> Any:
+        is_lost = not has_eager_derivative or keys.has(torch.DispatchKey.Python)
+        if is_lost and torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return operator.decompose(*args)
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
     kernels.library.impl(operator, kernel, "AutogradPrivateUse1", with_keyset=True)
 
@@ -24,7 +25,13 @@ def _differentiate_through_parts(operator: Any) -> None:
 def restore_derivatives() -> None:
     """torch derives these through their parts. The core replaces them whole, with no derivative."""
     for operator in (_aten.avg_pool1d.default, _aten.embedding_backward.default):
-        _differentiate_through_parts(operator)
+        _differentiate_through_parts(operator, has_eager_derivative=False)
+
+
+def restore_recurrent_derivatives() -> None:
+    """The core's kernel records its own derivative, which a tracer or another dispatch mode never sees."""
+    for operator in (_aten.lstm.input, _aten.gru.input):
+        _differentiate_through_parts(operator, has_eager_derivative=True)
 
 
 def mend_grids() -> None:

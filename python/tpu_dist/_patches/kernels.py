@@ -22,7 +22,10 @@ def supply(kernels: dict[str, Callable[..., Any]]) -> str | None:
 
 
 def override(*names: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces the core's kernels for operators of `aten`, with a function that is given the core's first."""
+    """Replaces the core's kernels for operators of `aten`, with a function that is given the core's first.
+
+    That one runs under the GIL, which transfers need. So it must not be one that waits for the device.
+    """
 
     def install(wrapper: Callable[..., Any]) -> None:
         for name in names:

@@ -128,6 +128,13 @@ TABLE = (
         "_patches.gradients:restore_derivatives",
     ),
     Patch(
+        "aten::lstm, aten::gru",
+        "Under torch.compile they have no derivative",
+        _CORE,
+        AT_IMPORT,
+        "_patches.gradients:restore_recurrent_derivatives",
+    ),
+    Patch(
         "aten::grid_sampler_2d_backward, 3d",
         "A grid's gradient is zero unless the image needs one, and has the wrong sign in a reflection",
         _CORE,
@@ -603,7 +610,7 @@ TABLE = (
     ),
     Patch(
         "TorchTitan's local_compile",
-        "Its options are Inductor's",
+        "It asks for dynamic shapes, which torch-tpu refuses",
         _TITAN,
         TITAN,
         "titan._compile:install",

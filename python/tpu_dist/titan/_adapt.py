@@ -56,8 +56,9 @@ def adapt(config: Trainer.Config) -> Trainer.Config:
             "there is no tpu device: run under tpurun on a TPU, or under `tpurun --virtual SLICE`"
         )
     _patches.apply(_patches.TITAN)
-    # More of TorchTitan may have been imported since an earlier call.
-    select_tpu()
+    if _patches.status()["TorchTitan's device_type and device_module"] == "applied":
+        # More of TorchTitan may have been imported since an earlier call.
+        select_tpu()
     use_masked_attention(config.model)
     balance_by_position(config.parallelism)
     config.training.disable_cuda_graphs = True
