@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import uuid
 import warnings
 from unittest import mock
@@ -156,6 +157,28 @@ def compiled_in_a_mode():
 
 def test_inductors_modes_are_taken_and_an_unknown_one_is_refused(ranks):
     ranks.run(compiled_in_a_mode)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def with_replaced_methods():
+    def cast(x):
+        return (x * 2).float().to("tpu").type_as(x) + 1
+
+    x = torch.ones(2, dtype=torch.bfloat16).to("tpu")
+    with torch.device("tpu"):
+        assert torch.compile(cast, fullgraph=True)(x).tolist() == [3, 3]
+    assert torch.compile(cast, backend="eager", fullgraph=True)(x.as_subclass(Tagged)).tolist() == [3, 3]
+    assert pickle.loads(pickle.dumps(torch.Tensor.cpu)) is torch.Tensor.cpu
+    assert torch.vmap(lambda row: row.to("tpu", non_blocking=True))(torch.ones(2, 1)).tolist() == [[1], [1]]
+    pooled = torch.func.jvp(lambda x: nn.functional.avg_pool1d(x[None], 2), (x,), (x * 3,))
+    assert [each.item() for each in pooled] == [1, 3]
+
+
+def test_replaced_methods_and_kernels_work_with_modes_subclasses_and_transforms(ranks):
+    ranks.run(with_replaced_methods)
 
 
 def loaded():

@@ -43,7 +43,7 @@ def ways(folder):
         "dcp": lambda x: checkpointed(x, folder),
         "copy_": lambda x: torch.empty(1).copy_(x),
         "_foreach_copy_": lambda x: torch._foreach_copy_([torch.empty(1)], [x])[0],
-        "a write through a mask": lambda x: (x * 0).index_put_([x > 0], x),
+        "a write through a mask": lambda x: x.new_zeros(2).index_put_([x.repeat(2) > 0], x.repeat(2))[0],
         "a spread": lambda x: torch.normal(x.bfloat16(), x.bfloat16() * 0),
         "odds": lambda x: x * torch.bernoulli(x.bfloat16().sign()),
         "a size": lambda x: len(torch.zeros(x[0])),

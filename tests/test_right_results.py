@@ -1,5 +1,7 @@
 """Training on several devices, where torch-tpu alone is wrong or fails."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -247,6 +249,7 @@ def gradients_of_copies():
             ]
         assert all(each.eq(1).all() and each.grad.eq(20).all() for each in targets)
         assert all(each.eq(1).all() and (each.grad is None or each is targets[0]) for each in copies)
+        assert torch.zeros(2, dtype=torch.float64).to(device).copy_(0.1).tolist() == [0.1, 0.1]
         assert source.float() is source.to("tpu") is source
         (source.to(device, torch.float64) * 3).sum().backward()
         assert source.grad.eq(13).all()
@@ -254,6 +257,22 @@ def gradients_of_copies():
 
 def test_a_copy_or_a_cast_leaves_gradients_where_they_are(ranks):
     ranks.run(gradients_of_copies)
+
+
+def copies_of_lazy_views():
+    values, views = torch.tensor([1 + 2j, 3 - 1j]), (torch.detach, torch.conj, torch._neg_view)
+    places = ("cpu", "tpu"), ("tpu", "cpu"), ("tpu", "tpu")
+    for (here, there), source, target in itertools.product(places, views, views):
+        got, wanted = torch.zeros_like(values).to(there), torch.zeros_like(values)
+        target(got).copy_(source(values.to(here)))
+        target(wanted).copy_(source(values))
+        assert got.tolist() == wanted.tolist()
+    imaginary = values.to("tpu").conj().imag
+    assert imaginary.tolist() == imaginary.double().tolist() == (imaginary * 1).tolist() == [-2, 1]
+
+
+def test_a_copy_keeps_a_lazy_conjugation_or_negation(ranks):
+    ranks.run(copies_of_lazy_views)
 
 
 def planned_under(default):

@@ -2,18 +2,24 @@
 
 import argparse
 import collections
+import faulthandler
+import fnmatch
 import importlib
 import itertools
-import json
 import multiprocessing
 import os
 import re
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
-PARTS = ("modules", "optimizers", "composites", "distributions", "operators")
-ENTRY_SECONDS = 600
+PARTS = ("modules", "sizes", "optimizers", "composites", "distributions", "operators")
+ENTRY_SECONDS = 300
+FAULTS = ("aborts", "differs", "raises")
+OUTCOMES = (*FAULTS, "listed as missing", "same")
+PORTING = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
+MISSING = re.findall(r"`([\w.*]+)`", PORTING.partition("### Missing kernels")[2].partition("\n## ")[0])
 
 
 def parse():
@@ -26,7 +32,6 @@ def parse():
     parser.add_argument("--only", default="", help="a regular expression for the entries' names")
     parser.add_argument("--samples", type=int, default=12, help="the most for an entry, eagerly")
     parser.add_argument("--compiled-samples", type=int, default=2)
-    parser.add_argument("--json", help="a file for each entry's outcomes")
     return parser.parse_args()
 
 
@@ -34,7 +39,7 @@ def outcomes_of(options, part, name, dtype, mode):
     """For each sample: `same`, `raises` or `differs`, and the details."""
     import torch
 
-    from sweep.compare import DiffersError, first_line
+    from sweep.compare import DiffersError, NoGraphError, first_line
 
     torch.manual_seed(0)
     count = options.compiled_samples if mode == "compiled" else options.samples
@@ -43,16 +48,27 @@ def outcomes_of(options, part, name, dtype, mode):
         try:
             if check():
                 yield "same", label
+        except NoGraphError:
+            continue
         except DiffersError as error:
             yield "differs", f"{error} ({label})"
         except Exception as error:
             yield "raises", f"{first_line(error)} ({label})"
 
 
+def judged(name, outcome, details):
+    """An error is no fault if the manual lists the kernel that it names, or else the entry."""
+    kernel = re.search(r"operator 'aten::_?(\w+).* is not implemented", details)
+    wanted = kernel[1] if kernel else name.removeprefix("nn.").removeprefix("functional.")
+    is_listed = any(fnmatch.fnmatchcase(wanted, each) for each in MISSING)
+    return "listed as missing" if outcome == "raises" and is_listed else outcome
+
+
 def serve(link, log, options, entries):
     os.dup2(log.fileno(), sys.stderr.fileno())
     warnings.simplefilter("ignore")
     for entry in entries:
+        faulthandler.dump_traceback_later(ENTRY_SECONDS, exit=True)
         link.send(list(outcomes_of(options, *entry)))
 
 
@@ -67,14 +83,12 @@ def run(options, entries):
             theirs.close()
             try:
                 while entries:
-                    if not ours.poll(ENTRY_SECONDS):
-                        raise EOFError
                     yield entries[0], ours.recv()
                     entries.popleft()
             except EOFError:
                 log.seek(0)
-                last = [line for line in log if " @ " not in line][-4:]
-                yield entries.popleft(), [("aborts", "".join(last)[-600:])]
+                last = [line for line in log if " @ " not in line][-40:]
+                yield entries.popleft(), [("aborts", "".join(last)[-3000:])]
             finally:
                 child.kill()
                 child.join()
@@ -93,19 +107,15 @@ def main():
         # A compiled graph runs the same kernels, and the other parts show what tracing changes.
         if re.search(options.only, name) and (part, mode) != ("operators", "compiled")
     ]
-    counts, records = collections.Counter(), []
+    counts = collections.Counter()
     for entry, outcomes in run(options, entries):
-        records.append([*entry, outcomes])
-        found = dict(reversed(outcomes))
-        worst = next((each for each in ("aborts", "differs", "raises", "same") if each in found), "no sample")
-        counts[worst] += 1
-        for outcome in found.keys() - {"same"}:
+        # The first sample with each outcome.
+        found = {judged(entry[1], *outcome): outcome[1] for outcome in reversed(outcomes)}
+        counts[next((each for each in OUTCOMES if each in found), "no sample")] += 1
+        for outcome in found.keys() & FAULTS:
             print(outcome, *entry, found[outcome], flush=True)
-    print(dict(counts))
-    if options.json:
-        with open(options.json, "w") as file:
-            json.dump(records, file)
-    return 1 if counts["differs"] or counts["aborts"] else 0
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    return 1 if counts.keys() & FAULTS or not counts["same"] else 0
 
 
 if __name__ == "__main__":

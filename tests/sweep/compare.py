@@ -18,6 +18,10 @@ class DiffersError(AssertionError):
     pass
 
 
+class NoGraphError(Exception):
+    """torch.compile found nothing to compile, so the run does not count."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Place:
     """Where and how one run of a program is made."""
@@ -47,7 +51,16 @@ class Place:
         if not self.is_compiled or self.device == "cpu":
             return function
         torch.compiler.reset()
-        return torch.compile(function, backend="tpu")
+        compiled, graphs = torch.compile(function, backend="tpu"), torch._dynamo.utils.counters["stats"]
+        before = graphs["unique_graphs"]
+
+        def run(*args):
+            results = compiled(*args)
+            if graphs["unique_graphs"] == before:
+                raise NoGraphError
+            return results
+
+        return run
 
 
 def tensors_in(tree):
@@ -118,6 +131,12 @@ def _difference(ours, cpus, exact, tolerance):
     return f"{wrong.sum()} of {wrong.numel()} wrong, such as {ours[wrong][0]:.6g}, not {cpus[wrong][0]:.6g}"
 
 
+def _outline(tensor):
+    """What does not depend on the numbers that were drawn. Dropout may leave nothing of a small tensor."""
+    is_lost = tensor.numel() >= 64 and not tensor.any()
+    return torch.full_like(tensor, is_lost or not tensor.isfinite().all())
+
+
 class _Draws(TorchDispatchMode):
     """Notes whether a program draws random numbers, even if it puts the generator back."""
 
@@ -132,10 +151,10 @@ class _Draws(TorchDispatchMode):
         return result
 
 
-def against_the_cpu(program, dtype, is_compiled):
+def against_the_cpu(program, dtype, is_compiled, trusts_the_cpu=True):
     """`program(place)` returns a tree of results. This raises `DiffersError`, or the device's own error.
 
-    It returns false if the CPU has no answer.
+    It returns false if the CPU has no answer. Unless it `trusts_the_cpu`, float64's rounded answer is the judge.
     """
     try:
         with _Draws() as draws:
@@ -146,17 +165,21 @@ def against_the_cpu(program, dtype, is_compiled):
         exact = _on_the_host(program(Place("cpu", is_compiled, is_wide=True)))
     except Exception:
         exact = {}
+    if not trusts_the_cpu:
+        cpus = {name: exact[name].to(result.dtype) for name, result in cpus.items()}
     ours = _on_the_host(program(Place("tpu", is_compiled)))
     if ours.keys() != cpus.keys():
         raise DiffersError(f"the results are {list(ours)}, not {list(cpus)}")
     for name, result in ours.items():
         if draws.has_drawn and torch.is_tensor(result):
             # `distributions` judges random values.
-            result, cpus[name], exact = torch.zeros_like(result), torch.zeros_like(cpus[name]), {}
+            result, cpus[name], exact = _outline(result), _outline(cpus[name]), {}
         if difference := _difference(result, cpus[name], exact.get(name), TOLERANCE[dtype]):
             raise DiffersError(f"{name}: {difference}")
     return True
 
 
 def first_line(error):
+    # torch.compile wraps its backend's.
+    error = getattr(error, "inner_exception", error)
     return "".join(traceback.format_exception_only(error)).strip().partition("\n")[0][:240]

@@ -11,7 +11,7 @@ from sweep.compare import against_the_cpu, gradients, spread
 ENTRIES = {info.name: info for info in module_db}
 
 
-def _run(module, given, place):
+def run(module, given, place):
     module = copy.deepcopy(module).to(place.device, torch.float64 if place.is_wide else None)
     leaves = place.put((given.args, given.kwargs))
 
@@ -53,6 +53,6 @@ def checks(name, dtype, is_compiled, count):
         options = {"device": "cpu", "dtype": dtype, "requires_grad": True, "training": is_training}
         samples = [each for each in info.module_inputs_func(info, **options) if each.forward_input]
         for index, sample in spread(list(enumerate(samples)), count):
-            program = functools.partial(_run, _build(info, sample, dtype, is_training), sample.forward_input)
+            program = functools.partial(run, _build(info, sample, dtype, is_training), sample.forward_input)
             label = f"{'training' if is_training else 'evaluation'} {index} {sample.desc}"
             yield label, functools.partial(against_the_cpu, program, dtype, is_compiled)

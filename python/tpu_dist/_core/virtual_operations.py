@@ -33,7 +33,8 @@ _DOUBTFUL = (
     # These compile, but cannot read what the host's kernel saves for them.
     "aten::_ctc_loss_backward",
     "aten::_ctc_loss_backward.Tensor",
-    # It sorts by a comparison that is not strict, on which the engine crashes.
+    # The engine crashes in the sort that these hold.
+    "aten::_unique2",
     "aten::unique_consecutive",
     # These hold a ragged dot.
     "aten::_grouped_mm",

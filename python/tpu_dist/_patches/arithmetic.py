@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from tpu_dist._patches import kernels
+
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 def mend_elu() -> None:
@@ -51,3 +54,29 @@ def mend_extremes() -> None:
         for result, is_maximum in zip(results, (False, True), strict=True):
             _keep_infinity(result, values, options.get("dim"), is_maximum)
         return results
+
+
+def add_windows_widely() -> None:
+    """The core adds these up in the tensor's type, and in bf16 256 + 1 is 256."""
+    pools = [f"avg_pool{rank}d{form}" for rank in (2, 3) for form in (".out", "_backward.grad_input")]
+    resizes = [
+        f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
+    ]
+    resizes += ["upsample_bilinear2d", "upsample_bicubic2d"]
+
+    @kernels.override("avg_pool1d", *pools, *(f"{name}_backward.grad_input" for name in resizes))
+    def add_up(cores: Any, values: Tensor, *args: Any, **outs: Tensor) -> Any:
+        if values.dtype not in _NARROW:
+            return cores(values, *args, **outs)
+        wide = {name: out.new_empty(out.shape, dtype=torch.float32) for name, out in outs.items()}
+        result = cores(*tree_map_only(Tensor, kernels.widened, (values, *args)), **wide)
+        return kernels.into(next(iter(outs.values())), result) if outs else result.to(values.dtype)
+
+
+def sum_widely() -> None:
+    @kernels.override("sum.IntList_out")
+    def add_up(cores: Any, values: Tensor, *args: Any, dtype: torch.dtype | None = None, out: Tensor) -> Any:
+        if out.dtype not in _NARROW or values.dtype != out.dtype or dtype not in (None, out.dtype):
+            return cores(values, *args, dtype=dtype, out=out)
+        wide = out.new_empty(out.shape, dtype=torch.float32)
+        return kernels.into(out, cores(values, *args, dtype=torch.float32, out=wide))

@@ -1,6 +1,8 @@
-"""Copies and casts, where the core does two things that no other device does.
+"""Copies and casts, where the core does three things that no other device does.
 
 It copies the source's `.grad` over the target's. So it is given a source with none.
+
+It ignores a lazy negation, as in `z.conj().imag`, and most lazy conjugations.
 
 With `non_blocking`, it hands the runtime a bare host address. A result that is dropped corrupts the heap, a
 copy back to the device does not wait for the copy to the host, and a source is read after the call has
@@ -9,6 +11,7 @@ returned, which CUDA does only with pinned memory. So every copy but one from pi
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from tpu_dist._patches import kernels
 from tpu_dist._patches.methods import Method
 
 _CASTS = ("cpu", "bfloat16", "half", "float", "double", "cfloat", "type_as")
+_NOT_PLAIN = (torch.DispatchKey.Python, torch.DispatchKey.NestedTensor, torch.DispatchKey.FuncTorchBatched)
 
 
 def _must_wait(source: Tensor, target: str) -> bool:
@@ -26,9 +30,7 @@ def _must_wait(source: Tensor, target: str) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not torch._C._dispatch_keys(tensor).has(
-        torch.DispatchKey.Python
-    )
+    return tensor.layout is torch.strided and not any(map(torch._C._dispatch_keys(tensor).has, _NOT_PLAIN))
 
 
 def _bare(source: Tensor) -> Tensor:
@@ -36,10 +38,26 @@ def _bare(source: Tensor) -> Tensor:
     return source.data if source.requires_grad or source.grad is not None else source
 
 
+def _stored(view: Tensor) -> Tensor:
+    """Without its lazy conjugation or negation."""
+    stored = view.data
+    torch._C._set_conj(stored, False)
+    torch._C._set_neg(stored, False)
+    return stored
+
+
 def mend_copies() -> None:
     cores = torch.library.get_kernel("aten::copy_", "PrivateUse1").call_boxed
 
-    def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    def copy(keys: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+        if not isinstance(source, Tensor):
+            # The dispatcher unwraps a number.
+            source = torch.from_numpy(numpy.array(source))
+        if source.is_neg() or source.is_conj() or target.is_neg() or target.is_conj():
+            values = _stored(source)
+            values = values.conj_physical() if source.is_conj() != target.is_conj() else values
+            _stored(target).copy_(-values if source.is_neg() != target.is_neg() else values)
+            return target
         if not (source.is_cpu or target.is_cpu):
             return cores(keys, target, _bare(source))
         # The same copy. But it may wait for the device, and `cores` would hold the GIL meanwhile.
@@ -61,7 +79,7 @@ def mend_copies() -> None:
 
 
 class _Cast(Method):
-    def __call__(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         if not _has_gradient(tensor):
             return self.torchs(tensor, *args, **kwargs)
         view = tensor.view_as(tensor)
@@ -75,19 +93,19 @@ def _has_gradient(tensor: Tensor) -> bool:
 
 
 class _Move(_Cast):
-    def __call__(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         if len(args) > 1 or "non_blocking" in kwargs:
             args, kwargs = _waiting_if_needed(tensor, args, kwargs)
-        return super().__call__(tensor, *args, **kwargs)
+        return super().call(tensor, args, kwargs)
 
 
 def _device_type(target: Any) -> str:
     """Of what `to` or `type` takes. Nothing if it names no device."""
-    if target is None or isinstance(target, torch.dtype):
-        return ""
-    if isinstance(target, type) or (isinstance(target, str) and target.endswith("Tensor")):
+    if isinstance(target, Tensor):
+        return target.device.type
+    if isinstance(target, type | str) and "Tensor" in str(target):
         return "tpu" if ".tpu." in str(target) else "cpu"
-    return (target.device if isinstance(target, Tensor) else torch.device(target)).type
+    return torch.device(target).type if isinstance(target, str | int | torch.device) else ""
 
 
 def _waiting_if_needed(tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

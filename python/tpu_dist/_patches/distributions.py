@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from tpu_dist._core import seams
 from tpu_dist._patches import kernels
 
 _OF_TENSORS = ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
@@ -44,6 +45,19 @@ def _whole_numbers(dtype: torch.dtype) -> int:
     if dtype.is_floating_point:
         return int(2 / torch.finfo(dtype).eps) + 1
     return 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
+
+
+def _normal_of_tensors(
+    _cores: Any, mean: Any, std: Any = 1.0, *, out: Tensor | None = None, **kwargs: Any
+) -> Any:
+    """The core's waits for the device to check `std`, so it cannot be called under the GIL."""
+    is_compiling = seams.modes._get_eager_mode() == seams.modes.INTERNAL_COMPILE_FX_GRAPH
+    if (not is_compiling and not (std >= 0).all()) if torch.is_tensor(std) else std < 0:
+        raise RuntimeError("normal expects all elements of std >= 0.0")
+    tensors = [each for each in (mean, std) if torch.is_tensor(each)]
+    noise = _widened(tensors[0]).new_empty(torch.broadcast_shapes(*(each.shape for each in tensors)))
+    result = noise.normal_(**kwargs) * std + mean
+    return result.to(tensors[0].dtype) if out is None else kernels.into(out, result)
 
 
 def mend_exponential() -> None:
@@ -80,16 +94,11 @@ def widen_draws() -> None:
             return cores(tensor, *tree_map_only(Tensor, _widened, odds), **kwargs)
         return tensor.copy_(_drawn(cores, tensor, *odds, **kwargs))
 
-    @kernels.override("bernoulli.out", *_OF_TENSORS, *(f"{name}_out" for name in _OF_TENSORS))
-    def of_tensors(cores: Any, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
-        tensors = [each for each in tree_leaves(args) if torch.is_tensor(each)]
-        if not any(map(_is_narrow_float, tensors)):
-            return cores(*args, **kwargs) if out is None else cores(*args, out=out, **kwargs)
-        args = tree_map_only(Tensor, _widened, args)
-        if out is None:
-            return cores(*args, **kwargs).to(tensors[0].dtype)
-        shape = torch.broadcast_shapes(*(each.shape for each in tensors))
-        return kernels.into(out, cores(*args, out=out.new_empty(shape, dtype=torch.float32), **kwargs))
+    @kernels.override("bernoulli.out")
+    def bernoulli_into(_cores: Any, odds: Tensor, *, out: Tensor, **kwargs: Any) -> Any:
+        return (out if out.shape == odds.shape else out.resize_(odds.shape)).bernoulli_(odds, **kwargs)
+
+    kernels.override(*_OF_TENSORS, *(f"{name}_out" for name in _OF_TENSORS))(_normal_of_tensors)
 
     @kernels.override("random_", "random_.to", "random_.from")
     def random(cores: Any, tensor: Tensor, *bounds: Any, **kwargs: Any) -> Any:

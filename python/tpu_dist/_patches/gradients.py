@@ -15,7 +15,8 @@ _REFLECTION = 2
 def _differentiate_through_parts(operator: Any, has_eager_derivative: bool) -> None:
     def kernel(keys: Any, *args: Any) -> Any:
         is_lost = not has_eager_derivative or keys.has(torch.DispatchKey.Python)
-        if is_lost and torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        is_wanted = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if (is_lost and is_wanted) or torch.autograd.forward_ad._current_level >= 0:
             return operator.decompose(*args)
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
@@ -48,6 +49,20 @@ def mend_grids() -> None:
         sign = 1 - 2 * turns.remainder(2)
         of_image, of_grid = cores(gradient, image, (grid - 2 * turns) * sign, *options)
         return of_image, of_grid * sign
+
+
+def sum_biases_widely() -> None:
+    """The core adds a convolution's bias gradient up in the tensor's type, where 256 + 1 is 256."""
+
+    @kernels.override("convolution_backward")
+    def backward(cores: Any, gradient: Tensor, *args: Any) -> Any:
+        *rest, (of_input, of_weight, of_bias) = args
+        if not of_bias or gradient.element_size() >= 4:
+            return cores(gradient, *args)
+        others = (
+            cores(gradient, *rest, [of_input, of_weight, False]) if of_input or of_weight else (None, None)
+        )
+        return *others[:2], gradient.sum([0, *range(2, gradient.dim())])
 
 
 def mend_lone_distances() -> None:

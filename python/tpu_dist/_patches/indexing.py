@@ -21,15 +21,20 @@ def _indexed_dimensions(indices: Sequence[Tensor | None]) -> list[int]:
 def mend_separated_indices() -> None:
     """For `x[i, :, j] = y`, the core returns `x` with its dimensions in another order. The gradient of
     `x[i, :, j]` is such a write."""
+    operator = torch.ops.aten._index_put_impl_.default
+    below = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 
-    @kernels.override("_index_put_impl_")
-    def put(cores: Any, target: Tensor, indices: list[Tensor | None], *rest: Any) -> Any:
-        dimensions = _indexed_dimensions(indices)
-        if not dimensions or dimensions[-1] - dimensions[0] < len(dimensions):
-            return cores(target, indices, *rest)
-        first = target.movedim(dimensions, list(range(len(dimensions))))
-        cores(first, [index for index in indices if index is not None], *rest)
+    def put(keys: Any, target: Tensor, indices: list[Tensor | None], *rest: Any) -> Tensor:
+        view = target
+        dimensions = _indexed_dimensions(indices) if target.device.type == "tpu" else []
+        if dimensions and dimensions[-1] - dimensions[0] >= len(dimensions):
+            view = target.movedim(dimensions, list(range(len(dimensions))))
+            indices = [index for index in indices if index is not None]
+        operator.redispatch(keys & below, view, indices, *rest)
         return target
+
+    # Above the core's kernel, not in its place: with a mask it waits for the device, so it must not hold the GIL.
+    kernels.library.impl(operator, put, "BackendSelect", with_keyset=True)
 
 
 def mend_index_reduce() -> None:

@@ -81,7 +81,7 @@ def _without_index(device: Any) -> Any:
 
 
 class _To(Method):
-    def __call__(self, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         if args:
             return self.torchs(tensor, _without_index(args[0]), *args[1:], **kwargs)
         if "device" in kwargs:

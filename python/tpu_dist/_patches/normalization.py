@@ -1,7 +1,7 @@
 """Batch, instance and layer normalization.
 
 The core takes a variance as the mean of the squares less the square of the mean. In float32 that loses all
-digits for values such as 1000 +- 0.1, so they are centered first. Narrower types cannot hold such values.
+digits for values such as 1000 +- 0.1, so they are centered first. bf16 cannot hold such values.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from tpu_dist._patches import kernels
 
 _aten = torch.ops.aten
+_CENTERED = (torch.float32, torch.float16)
 
 
 def _batch_norm(
@@ -28,10 +29,10 @@ def _batch_norm(
     statistics = running_mean, running_variance
     if not is_training or not values.numel() or values.dim() < 2:
         return cores(values, weight, bias, *statistics, is_training, momentum, eps)
-    center = values.mean([0, *range(2, values.dim())], True) if values.dtype == torch.float32 else None
+    center = values.mean([0, *range(2, values.dim())], True) if values.dtype in _CENTERED else None
     centered = values if center is None else values - center
     result, mean, inverse_std = cores(centered, weight, bias, *statistics, True, momentum, eps)
-    mean = mean if center is None else center.view(-1)
+    mean = mean if center is None else _mean(mean, center.view(-1))
     if running_mean is not None:
         _move(running_mean, mean, momentum)
     if running_variance is not None:
@@ -39,6 +40,11 @@ def _batch_norm(
         unbiased = count / (count - 1) if count > 1 else torch.nan
         _move(running_variance, (inverse_std.pow(-2) - eps).clamp_min(0) * unbiased, momentum)
     return result, mean, inverse_std
+
+
+def _mean(of_centered: Tensor, center: Tensor) -> Tensor:
+    """A center in float16 is only near the mean."""
+    return center if center.dtype == of_centered.dtype else of_centered + center
 
 
 def _move(running: Tensor, latest: Tensor, momentum: float) -> None:
@@ -68,8 +74,8 @@ def keep_running_statistics() -> None:
 def center_layer_norm() -> None:
     @kernels.override("native_layer_norm")
     def layer_norm(cores: Any, values: Tensor, shape: list[int], *rest: Any) -> Any:
-        if values.dtype != torch.float32 or not values.numel() or not 0 < len(shape) <= values.dim():
+        if values.dtype not in _CENTERED or not values.numel() or not 0 < len(shape) <= values.dim():
             return cores(values, shape, *rest)
         center = values.mean([*range(-len(shape), 0)], True)
-        result, _, inverse_std = cores(values - center, shape, *rest)
-        return result, center, inverse_std
+        result, mean, inverse_std = cores(values - center, shape, *rest)
+        return result, _mean(mean, center), inverse_std

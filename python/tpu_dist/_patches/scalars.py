@@ -53,11 +53,11 @@ def forget_now_and_then() -> None:
             forget_in_backward_passes()
 
     class Read(Method):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def call(self, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
             counts.reads += 1
             if counts.reads >= _READS and _can_forget():
                 forget()
-            return self.torchs(*args, **kwargs)
+            return self.torchs(tensor, *args, **kwargs)
 
     register_optimizer_step_post_hook(after_step)
     for name in ("cpu", "item", "tolist"):

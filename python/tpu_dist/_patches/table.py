@@ -142,6 +142,27 @@ TABLE = (
         "_patches.gradients:mend_grids",
     ),
     Patch(
+        "aten::sum",
+        "It adds up in bf16, and stops growing",
+        _CORE,
+        AT_IMPORT,
+        "_patches.arithmetic:sum_widely",
+    ),
+    Patch(
+        "aten::convolution_backward",
+        "A bias's gradient is added up in bf16, and stops growing",
+        _CORE,
+        AT_IMPORT,
+        "_patches.gradients:sum_biases_widely",
+    ),
+    Patch(
+        "average pooling, and the gradient of upsampling",
+        "A window is added up in bf16",
+        _CORE,
+        AT_IMPORT,
+        "_patches.arithmetic:add_windows_widely",
+    ),
+    Patch(
         "aten::_pdist_backward",
         "A lone point's gradient is left unwritten",
         _CORE,
@@ -185,7 +206,7 @@ TABLE = (
     ),
     Patch(
         "aten::copy_, aten::_foreach_copy_",
-        "They overwrite the target's .grad. With non_blocking they use host memory after they return",
+        "They copy .grad and drop lazy signs. With non_blocking they use host memory after they return",
         _CORE,
         AT_IMPORT,
         "_patches.copies:mend_copies",
