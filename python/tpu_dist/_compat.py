@@ -16,13 +16,26 @@ _torchs_get_future = dist.Work.get_future
 _Class = TypeVar("_Class", bound=type)
 
 
+def _never_trace(function: Any) -> None:
+    """Nor what it calls."""
+    if hasattr(function, "__code__"):
+        skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+        eval_frame.set_code_exec_strategy(function.__code__, skip)
+
+
 def untraced(cls: _Class) -> _Class:
     """After a graph break at a collective, `torch.compile` would go on to trace the backend's own code."""
-    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
     for method in vars(cls).values():
-        if hasattr(method, "__code__"):
-            eval_frame.set_code_exec_strategy(method.__code__, skip)
+        _never_trace(method)
     return cls
+
+
+class Library(torch.library.Library):
+    """After a graph break at an operator, `torch.compile` would go on to trace a kernel written in Python."""
+
+    def impl(self, name: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        _never_trace(kernel)
+        super().impl(name, kernel, *args, **kwargs)
 
 
 def failable(settled: torch.futures.Future[Any]) -> torch.futures.Future[Any]:

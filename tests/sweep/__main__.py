@@ -68,6 +68,8 @@ def serve(link, log, options, entries):
     os.dup2(log.fileno(), sys.stderr.fileno())
     warnings.simplefilter("ignore")
     for entry in entries:
+        log.seek(0)
+        log.truncate()
         faulthandler.dump_traceback_later(ENTRY_SECONDS, exit=True)
         link.send(list(outcomes_of(options, *entry)))
 
@@ -87,8 +89,8 @@ def run(options, entries):
                     entries.popleft()
             except EOFError:
                 log.seek(0)
-                last = [line for line in log if " @ " not in line][-40:]
-                yield entries.popleft(), [("aborts", "".join(last)[-3000:])]
+                last = [line[:300] for line in log.read().splitlines() if " @ " not in line][-12:]
+                yield entries.popleft(), [("aborts", "\n".join(last))]
             finally:
                 child.kill()
                 child.join()

@@ -1,6 +1,7 @@
 """`optim_db`: each step's change of the weights, and the optimizer's state."""
 
 import functools
+import inspect
 
 import torch
 from torch.testing._internal.common_optimizers import optim_db
@@ -14,6 +15,13 @@ STEPS = 7
 
 def _run(info, options, starts, targets, place):
     weights = [each.requires_grad_() for each in place.put(starts)]
+    if (
+        place.is_compiled
+        and place.device == "tpu"
+        and "capturable" in inspect.signature(info.optim_cls).parameters
+    ):
+        # The core's graphs take no CPU tensor, and the count of steps would be one.
+        options = options | {"capturable": True}
     optimizer = info.optim_cls(weights, **place.put(options))
     step = place.prepare(optimizer.step)
 

@@ -44,7 +44,7 @@ class _Seam:
 
 
 loader = _Seam("_loader", "load")
-compile_backend = _Seam("_internal.compile._backend", "TpuBackend")
+compile_backend = _Seam("_internal.compile._backend", "TpuBackend _TPU_DECOMPOSITIONS")
 compiler = _Seam("_internal.compile.compiler", "StaticCompiler CompiledArtifact has_dynamic_symints")
 split_compiler = _Seam("_internal.compile.split_compiler", "SplitCompiler _SplitCompiledExecutable")
 mlir = _Seam(

@@ -12,6 +12,7 @@ import torch
 from torch._library.utils import lookup_op
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpu_dist._compat import Library
 from tpu_dist._core import seams, virtual_stand_ins
 
 _DOUBTFUL = (
@@ -50,13 +51,13 @@ _DOUBTFUL = (
 )
 """The core's kernels whose modules the engine is known to refuse, or cannot run."""
 
-_overrides: list[torch.library.Library] = []
+_overrides: list[Library] = []
 """An override lasts as long as its library."""
 
 
 def override_scans() -> None:
     """The core's cumsum and cumprod use a StableHLO operation that is too new for the engine."""
-    library = torch.library.Library("aten", "IMPL")
+    library = Library("aten", "IMPL")
     _overrides.append(library)
     for name, combine in (("cumsum", torch.add), ("cumprod", torch.mul)):
         scan = virtual_stand_ins.scan(combine)
@@ -179,7 +180,7 @@ def _checked(name: str, key: str) -> Callable[..., Any]:
 def supply_refused_operations() -> None:
     """The core compiles on a thread of its own, so a refusal would surface later, as a failed argument."""
     for name in _DOUBTFUL:
-        library = torch.library.Library(name.partition("::")[0], "IMPL")
+        library = Library(name.partition("::")[0], "IMPL")
         _overrides.append(library)
         # Some of the core's autograd kernels do the work themselves.
         for key in ("PrivateUse1", "AutogradPrivateUse1"):

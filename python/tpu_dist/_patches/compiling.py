@@ -1,6 +1,8 @@
-"""`torch.compile`'s options and its cache."""
+"""`torch.compile`'s options, its cache and its decompositions."""
 
 from typing import Any
+
+import torch
 
 from tpu_dist import _compat, _environment, _native
 from tpu_dist._core import seams
@@ -29,3 +31,44 @@ def key_compile_cache() -> None:
             from tpu_dist._core import virtual_plugin
 
             details.virtual_slice = virtual_plugin.describe().version
+
+
+def keep_dropout_between_layers() -> None:
+    """The core has Dynamo trace recurrent layers, and torch's decomposition of them leaves their dropout out."""
+    from torch._decomp import decompositions
+
+    @_compat.wrap(decompositions, "_rnn_helper")
+    def run_layers(
+        torchs: Any,
+        values: Any,
+        hidden: Any,
+        weights: Any,
+        has_biases: bool,
+        layers: int,
+        odds: float,
+        *rest: Any,
+    ) -> Any:
+        is_training, is_bidirectional = rest[:2]
+        width, finals = 1 + is_bidirectional, []
+        for layer in range(layers):
+            own = slice(layer * width, (layer + 1) * width)
+            values = torch.dropout(values, odds, True) if layer and odds and is_training else values
+            values, final = torchs(values, hidden[own], weights[own], has_biases, 1, 0.0, *rest)
+            finals += final
+        return values, finals
+
+
+def allow_empty_rms_norms() -> None:
+    """For no rows, the core's backward kernel gives zeros that are not part of the graph, and then aborts."""
+
+    def backward(
+        _gradient: Any, values: Any, _shape: Any, _scale: Any, weight: Any, wanted: list[bool]
+    ) -> Any:
+        if values.numel() != 0:
+            return NotImplemented
+        return tuple(
+            torch.zeros_like(each) if is_wanted and each is not None else None
+            for each, is_wanted in zip((values, weight), wanted, strict=True)
+        )
+
+    seams.compile_backend._TPU_DECOMPOSITIONS[torch.ops.aten._fused_rms_norm_backward.default] = backward

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from tpu_dist._compat import Library
+
 REVISION = 2
 """Part of the key of `torch.compile`'s cache. Raise it when a kernel that we supply changes."""
 
-library = torch.library.Library("aten", "IMPL")
+library = Library("aten", "IMPL")
 
 
 def supply(kernels: dict[str, Callable[..., Any]]) -> str | None:

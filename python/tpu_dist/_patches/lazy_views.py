@@ -8,9 +8,9 @@ from torch._library.utils import lookup_op
 
 from tpu_dist import _compat, _native
 
-_collectives = torch.library.Library("c10d", "IMPL")
-_functional = torch.library.Library("_c10d_functional", "IMPL")
-_aten = torch.library.Library("aten", "IMPL")
+_collectives = _compat.Library("c10d", "IMPL")
+_functional = _compat.Library("_c10d_functional", "IMPL")
+_aten = _compat.Library("aten", "IMPL")
 
 
 def _tensors(arguments: Any) -> list[torch.Tensor]:

@@ -10,7 +10,10 @@ import torch
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch.compiler import is_dynamo_compiling
 
+from tpu_dist._compat import untraced
 
+
+@untraced
 class Method(abc.ABC):
     """It equals torch's, which tensor subclasses have already put in their tables. Dynamo traces only that."""
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils._device import _device_constructors
 
-from tpu_dist._compat import wrap
+from tpu_dist._compat import Library, wrap
 
-_library = torch.library.Library("aten", "IMPL")
+_library = Library("aten", "IMPL")
 
 
 def in_scalars() -> None:

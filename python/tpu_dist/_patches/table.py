@@ -360,6 +360,20 @@ TABLE = (
         "_patches.compiling:key_compile_cache",
     ),
     Patch(
+        "the decomposition of recurrent layers",
+        "A compiled RNN, LSTM or GRU would have no dropout",
+        "torch 2.15",
+        AT_IMPORT,
+        "_patches.compiling:keep_dropout_between_layers",
+    ),
+    Patch(
+        "the compiled gradient of rms_norm",
+        "With no rows torch-tpu would abort",
+        _CORE,
+        AT_IMPORT,
+        "_patches.compiling:allow_empty_rms_norms",
+    ),
+    Patch(
         "torch.compile's mode",
         "torch-tpu refuses Inductor's modes, such as reduce-overhead",
         _CORE,
