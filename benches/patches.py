@@ -16,7 +16,7 @@ from typing import Any
 from tpu_dist import _patches
 
 SUBJECTS = ("arithmetic", "copies", "distributions", "gradients", "indexing", "normalization", "scalars")
-SECONDS = 60
+SECONDS = 30
 MODELS = {
     "transformer, 4 layers of 512, 512 tokens, float32": ("transformer", 512, "float32"),
     "the same with autocast": ("transformer", 512, "autocast"),

@@ -154,7 +154,7 @@ class _Draws(TorchDispatchMode):
 def against_the_cpu(program, dtype, is_compiled, trusts_the_cpu=True):
     """`program(place)` returns a tree of results. This raises `DiffersError`, or the device's own error.
 
-    It returns false if the CPU has no answer. Unless it `trusts_the_cpu`, float64's rounded answer is the judge.
+    It returns false if the CPU has no answer. Unless it `trusts_the_cpu`, float64 is the judge.
     """
     try:
         with _Draws() as draws:

@@ -1,4 +1,4 @@
-"""Layers at sizes where a sum in a narrow type stops growing. The catalogues' samples are too small for that."""
+"""Layers at sizes where a sum in a narrow type stops growing. The catalogues' samples are too small."""
 
 import functools
 import types

@@ -34,7 +34,7 @@ def key_compile_cache() -> None:
 
 
 def keep_dropout_between_layers() -> None:
-    """The core has Dynamo trace recurrent layers, and torch's decomposition of them leaves their dropout out."""
+    """The core has Dynamo trace recurrent layers, whose decomposition in torch leaves their dropout out."""
     from torch._decomp import decompositions
 
     @_compat.wrap(decompositions, "_rnn_helper")

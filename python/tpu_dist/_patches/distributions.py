@@ -60,6 +60,11 @@ def _normal_of_tensors(
     return result.to(tensors[0].dtype) if out is None else kernels.into(out, result)
 
 
+def _dropped_widely(cores: Any, values: Tensor, odds: float) -> tuple[Tensor, Tensor]:
+    result, kept = cores(values.float(), odds, True)
+    return result.to(values.dtype), kept
+
+
 def mend_exponential() -> None:
     """Samplers divide by these, so none may be zero."""
 
@@ -115,8 +120,7 @@ def widen_draws() -> None:
     def dropout(cores: Any, values: Tensor, odds: float, is_training: bool | None) -> Any:
         if not _is_narrow_float(values) or is_training is False or not 0 < odds < 1:
             return cores(values, odds, is_training)
-        kept = values.new_empty(values.shape, dtype=torch.float32).uniform_() >= odds
-        return torch.ops.aten.native_dropout_backward(values, kept, 1 / (1 - odds)), kept
+        return kernels.in_one_launch(_dropped_widely, cores, values, odds)
 
     @kernels.override("lstm.input", "gru.input")
     def recurrent(cores: Any, values: Tensor, *args: Any) -> Any:

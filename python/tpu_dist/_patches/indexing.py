@@ -33,7 +33,8 @@ def mend_separated_indices() -> None:
         operator.redispatch(keys & below, view, indices, *rest)
         return target
 
-    # Above the core's kernel, not in its place: with a mask it waits for the device, so it must not hold the GIL.
+    # Above the core's kernel, not in its place: with a mask it waits for the device, and must not hold
+    # the GIL.
     kernels.library.impl(operator, put, "BackendSelect", with_keyset=True)
 
 

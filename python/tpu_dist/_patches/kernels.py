@@ -1,12 +1,13 @@
 """How a patch gives the device a kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tpu_dist._compat import Library
+from tpu_dist._core import seams
 
 REVISION = 2
 """Part of the key of `torch.compile`'s cache. Raise it when a kernel that we supply changes."""
@@ -39,6 +40,20 @@ def override(*names: str) -> Callable[[Callable[..., Any]], None]:
             library.impl(name, kernel, "PrivateUse1", with_keyset=True, allow_override=True)
 
     return install
+
+
+def in_one_launch(function: Callable[..., Any], *args: Any, also: Sequence[torch.Tensor] = ()) -> Any:
+    """Has the core fuse what `function` does, which gives a tuple of tensors and `also` writes some. So its
+    intermediate results never reach the device's memory."""
+    if seams.modes._get_eager_mode() != seams.modes.DEFER_NEVER:
+        return function(*args)
+    seams.modes._push_eager_mode(seams.modes.DEFER_AND_FUSE)
+    try:
+        results = function(*args)
+    finally:
+        seams.modes._pop_eager_mode()
+    seams.sync.synchronize([*results, *also], wait=False)
+    return results
 
 
 def into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

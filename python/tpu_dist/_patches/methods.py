@@ -15,7 +15,7 @@ from tpu_dist._compat import untraced
 
 @untraced
 class Method(abc.ABC):
-    """It equals torch's, which tensor subclasses have already put in their tables. Dynamo traces only that."""
+    """It equals torch's, which tensor subclasses have put in their tables. Dynamo traces only that."""
 
     __name__: str
 
@@ -35,7 +35,7 @@ class Method(abc.ABC):
     def install(cls, name: str) -> None:
         setattr(torch.Tensor, name, cls(getattr(torch.Tensor, name)))
         # Under a mode, such as a default device, Dynamo looks the method up on the class.
-        handlers: Any = SourcelessBuilder._type_handlers
+        handlers = vars(SourcelessBuilder)["_type_handlers"]
         handlers[cls] = lambda tracer, method: SourcelessBuilder.create(tracer, inspect.unwrap(method))
 
     def __get__(self, tensor: torch.Tensor | None, _owner: type | None = None) -> Any:

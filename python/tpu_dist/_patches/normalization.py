@@ -15,20 +15,18 @@ _aten = torch.ops.aten
 _CENTERED = (torch.float32, torch.float16)
 
 
-def _batch_norm(
-    cores: Any,
-    values: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_variance: Tensor | None,
-    is_training: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    statistics = running_mean, running_variance
+def _batch_norm(cores: Any, values: Tensor, *args: Any) -> Any:
+    weight, bias, *statistics, is_training, momentum, eps = args
     if not is_training or not values.numel() or values.dim() < 2:
-        return cores(values, weight, bias, *statistics, is_training, momentum, eps)
+        return cores(values, *args)
+    written = [each for each in statistics if each is not None]
+    return kernels.in_one_launch(_train, cores, values, weight, bias, statistics, momentum, eps, also=written)
+
+
+def _train(
+    cores: Any, values: Tensor, weight: Any, bias: Any, statistics: Any, momentum: float, eps: float
+) -> Any:
+    running_mean, running_variance = statistics
     center = values.mean([0, *range(2, values.dim())], True) if values.dtype in _CENTERED else None
     centered = values if center is None else values - center
     result, mean, inverse_std = cores(centered, weight, bias, *statistics, True, momentum, eps)
@@ -71,11 +69,15 @@ def keep_running_statistics() -> None:
         return tuple(map(kernels.into, (out, save_mean, save_invstd), _aten.native_batch_norm(*args)))
 
 
+def _centered_layer_norm(cores: Any, values: Tensor, shape: list[int], *rest: Any) -> Any:
+    center = values.mean([*range(-len(shape), 0)], True)
+    result, mean, inverse_std = cores(values - center, shape, *rest)
+    return result, _mean(mean, center), inverse_std
+
+
 def center_layer_norm() -> None:
     @kernels.override("native_layer_norm")
     def layer_norm(cores: Any, values: Tensor, shape: list[int], *rest: Any) -> Any:
         if values.dtype not in _CENTERED or not values.numel() or not 0 < len(shape) <= values.dim():
             return cores(values, shape, *rest)
-        center = values.mean([*range(-len(shape), 0)], True)
-        result, mean, inverse_std = cores(values - center, shape, *rest)
-        return result, _mean(mean, center), inverse_std
+        return kernels.in_one_launch(_centered_layer_norm, cores, values, shape, *rest)
