@@ -16,6 +16,8 @@ from pathlib import Path
 
 PARTS = ("modules", "sizes", "optimizers", "composites", "distributions", "operators")
 ENTRY_SECONDS = 300
+PER_PROCESS = 100
+"""The engine maps memory for each module that it compiles, and Linux gives a process 65,530 mappings."""
 FAULTS = ("aborts", "differs", "raises")
 OUTCOMES = (*FAULTS, "listed as missing", "same")
 PORTING = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
@@ -80,12 +82,13 @@ def run(options, entries):
     while entries:
         ours, theirs = context.Pipe(duplex=False)
         with ours, theirs, tempfile.TemporaryFile("w+", errors="replace") as log:
-            child = context.Process(target=serve, args=(theirs, log, options, entries))
+            batch = list(itertools.islice(entries, PER_PROCESS))
+            child = context.Process(target=serve, args=(theirs, log, options, batch))
             child.start()
             theirs.close()
             try:
-                while entries:
-                    yield entries[0], ours.recv()
+                for entry in batch:
+                    yield entry, ours.recv()
                     entries.popleft()
             except EOFError:
                 log.seek(0)

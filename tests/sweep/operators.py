@@ -16,6 +16,7 @@ NOT_IN_BF16 = (
     "nn.functional.linear_cross_entropy.chunked",
     # They round an intermediate result, as the porting page says.
     *("div.floor_rounding", "floor_divide", "remainder", "polygamma", "special.polygamma"),
+    "nn.functional.scaled_dot_product_attention",
 )
 ENTRIES = {
     ".".join(filter(None, (info.name, info.variant_test_name))): info

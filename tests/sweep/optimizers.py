@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_optimizers import optim_db
@@ -43,6 +45,12 @@ def _run(info, options, starts, targets, place):
     return {"weights": weights, "state": state}
 
 
+def _run_muon(*args):
+    """It computes in bf16, whatever the weights' type. The run in float64 must not."""
+    with mock.patch.object(torch, "bfloat16", torch.float64) if args[-1].is_wide else nullcontext():
+        return _run(*args)
+
+
 def checks(name, dtype, is_compiled, count):
     info = ENTRIES[name]
     shapes = [(4, 3), (3, 5)] if name == "Muon" else [(4, 3), (5,), ()]
@@ -52,11 +60,10 @@ def checks(name, dtype, is_compiled, count):
     if info.step_requires_closure:
         # It learns the curvature of one function.
         targets = targets[:1] * 2
-    # It computes in bf16.
-    precision = torch.bfloat16 if name == "Muon" else dtype
+    run, precision = (_run_muon, torch.bfloat16) if name == "Muon" else (_run, dtype)
     kinds = [{}, *({kind: True} for kind in info.supported_impls if kind != "differentiable")]
     kinds += [{"foreach": False}] * ("foreach" in info.supported_impls)
     for kind in kinds:
         for sample in spread(info.optim_inputs_func(device="cpu", dtype=dtype), count):
-            program = functools.partial(_run, info, sample.kwargs | kind, starts, targets)
+            program = functools.partial(run, info, sample.kwargs | kind, starts, targets)
             yield f"{sample.desc} {kind}", functools.partial(against_the_cpu, program, precision, is_compiled)
