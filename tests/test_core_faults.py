@@ -20,6 +20,7 @@ FAILED = 3
 def run(target, is_patched):
     from tpu_dist import _autoload
 
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"cache-{is_patched}")
     if not is_patched:
         _patches.leave_out(target)
     _autoload.activate()
@@ -45,7 +46,6 @@ def exit_code(*args):
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     variables = {"TPU_DIST_VIRTUAL": "v5e:1x1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     job = subprocess.run(
         [sys.executable, __file__], env=os.environ | variables, cwd=folder, capture_output=True, text=True
     )

@@ -117,10 +117,13 @@ def sharded_masks(dtype):
         return first, F.dropout(x, 0.5), first.sum().full_tensor()
 
     masks = []
-    for function in (twice, prepared(twice, True), prepared(tpu_dist.spmd_safe()(twice), True)):
+    for function in (twice, *[prepared(twice, True)] * 2, prepared(tpu_dist.spmd_safe()(twice), True)):
+        # The second compile finds the cache that all ranks have written to.
+        dist.barrier()
+        torch.compiler.reset()
         torch.manual_seed(3)
         masks.append([each.to_local().tolist() for _ in range(2) for each in function(whole)[:2]])
-    assert masks[0] == masks[1] == masks[2]
+    assert all(each == masks[0] for each in masks)
     return masks[0]
 
 

@@ -20,13 +20,18 @@ def ignore_inductors_modes() -> None:
 
 
 def key_compile_cache() -> None:
-    """`torch.compile` caches executables, under a key that knows neither our kernels nor a virtual slice."""
+    """`torch.compile` caches executables, under a key that knows neither our kernels nor a virtual slice.
+
+    A graph of DTensors also holds its rank's offsets. torch tells ranks apart by their device, which here is
+    `tpu:0` on all.
+    """
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 
     @_compat.wrap(AOTAutogradCacheDetails, "__init__")
     def with_versions(torchs: Any, details: Any, *args: Any, **kwargs: Any) -> None:
         torchs(details, *args, **kwargs)
         details.tpu_dist = _native.VERSION, kernels.REVISION
+        details.rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else None
         if _environment.is_virtual():
             from tpu_dist._core import virtual_plugin
 

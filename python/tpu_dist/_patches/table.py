@@ -354,7 +354,7 @@ TABLE = (
     ),
     Patch(
         "AOTAutogradCacheDetails",
-        "The key of torch.compile's cache must name our kernels, and the slice if it is virtual",
+        "The key of torch.compile's cache must name our kernels, the rank, and the slice if it is virtual",
         _TORCH,
         AT_IMPORT,
         "_patches.compiling:key_compile_cache",
