@@ -9,6 +9,7 @@ import tpu_dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -69,8 +70,14 @@ def test_normalization_pooling_and_tied_weights_train_under_ddp_as_on_the_cpu(ra
     ranks.run(trained_with_statistics, is_compiled)
 
 
+def new_mesh(*shape):
+    """torch cannot compile with a mesh while its cache of shardings holds an earlier one that is equal."""
+    _clear_sharding_prop_cache()
+    return init_device_mesh("tpu", shape)
+
+
 def recomputed(is_compiled, kind):
-    mesh = init_device_mesh("tpu", (4,))
+    mesh = new_mesh(4)
 
     def block(x, weight):
         return (F.dropout(x, 0.5) * weight).sin() * (F.dropout(x, 0.5) * weight).cos()
@@ -96,7 +103,9 @@ def recomputed(is_compiled, kind):
         return [(each.full_tensor() if isinstance(each, DTensor) else each).detach().cpu() for each in found]
 
     plain = results(block)
-    assert not plain[0].equal(plain[1]) and 0.65 < plain[0].eq(0).float().mean() < 0.85
+    # The second block drops half, and the first has left half at zero, or a sixteenth after the ranks' sum.
+    zeros = 0.5 + 0.5 * (1 / 16 if kind == "fused" else 0.5)
+    assert not plain[0].equal(plain[1]) and abs(plain[0].eq(0).float().mean() - zeros) < 0.07
     assert_close(results(lambda *args: checkpoint(block, *args, use_reentrant=False)), plain)
 
 
@@ -107,7 +116,7 @@ def test_a_checkpoint_changes_no_mask_and_no_gradient(ranks, is_compiled, kind):
 
 
 def sharded_masks(dtype):
-    mesh = init_device_mesh("tpu", (2, 2))
+    mesh = new_mesh(2, 2)
     whole = distribute_tensor(
         torch.ones(8, 256, dtype=dtype).to("tpu"), mesh, [Shard(0), dist.tensor.Replicate()]
     )
