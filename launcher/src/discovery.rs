@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow};
 pub use chips::{Chip, find as find_chips, holders};
 pub use cloud::SliceFacts;
 
-use crate::net::Endpoint;
+use crate::endpoint::Endpoint;
 use crate::text::{count, read_bounded};
 
 const HOSTS: &str = "TPU_WORKER_HOSTNAMES";

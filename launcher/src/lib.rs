@@ -33,6 +33,8 @@ mod command;
 #[cfg(feature = "agent")]
 mod discovery;
 #[cfg(feature = "agent")]
+mod endpoint;
+#[cfg(feature = "agent")]
 mod flags;
 #[cfg(feature = "agent")]
 mod flight;

@@ -5,13 +5,11 @@
 
 mod built_in;
 mod channel;
-mod endpoint;
 #[cfg_attr(not(feature = "etcd"), path = "net/without_etcd.rs")]
 mod etcd;
 mod event_loop;
 mod link;
 mod listener;
 
-pub use endpoint::Endpoint;
 pub use etcd::EtcdAccess;
 pub use link::{Link, LinkEvent, Network};

@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tpu_dist_collectives::WorldRank;
 
-use super::tls;
 use super::visit::{Inspection, Request};
 use crate::proto::PROTOCOL_VERSION;
 use crate::{Digest, Peer};
@@ -90,7 +89,7 @@ async fn handshake(
     let mut limit = HANDSHAKE_TRIES.0;
     loop {
         let attempt = async {
-            let connection = endpoint.connect(addr, tls::SERVER_NAME)?.await?;
+            let connection = endpoint.connect(addr, tpu_dist_tls::SERVER_NAME)?.await?;
             let stream = connection.open_bi().await?;
             Ok((connection, stream))
         };

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::{Cluster, Env};
-use crate::net::Endpoint;
+use crate::endpoint::Endpoint;
 use crate::text::read_bounded;
 
 const MAX_ADDRESS_FILE_BYTES: usize = 1 << 20;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::{Env, sysfs_attribute};
-use crate::net::Endpoint;
+use crate::endpoint::Endpoint;
 use crate::text::{count, seconds};
 
 /// The server's fixed link-local address, which spares a DNS lookup.

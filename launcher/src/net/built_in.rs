@@ -3,9 +3,9 @@
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 
-use super::Endpoint;
-use super::endpoint::is_local;
 use super::link::{Connection, Obstacle, Site, plainly};
+use crate::endpoint::Endpoint;
+use crate::endpoint::is_local;
 
 pub async fn connect(
     site: &mut Site,

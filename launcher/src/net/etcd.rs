@@ -13,9 +13,9 @@ use etcd_client::{Client, Compare, CompareOp, Error, PutOptions, Txn, TxnOp};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::endpoint::source_for;
 use super::event_loop::Lease;
 use super::link::{Connection, Obstacle, Site, plainly};
+use crate::endpoint::source_for;
 use crate::rendezvous::Ledger;
 
 pub use access::EtcdAccess;

@@ -14,7 +14,8 @@ use tpu_dist_store::Server;
 
 use super::channel::{Channel, Side, Transport, is_refusal};
 use super::event_loop::{EventLoop, Lease};
-use super::{Endpoint, built_in, etcd, listener};
+use super::{built_in, etcd, listener};
+use crate::endpoint::Endpoint;
 use crate::plan::{Backend, Meeting, random};
 use crate::rendezvous::{Contact, Coordinator, Hello, Ledger, Order, Report, Rules, Time};
 

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::secrets::{JobKey, random, read_secret};
 use super::{Conf, Devices};
 use crate::discovery::{Cluster, Discovered, Env};
+use crate::endpoint::Endpoint;
 use crate::flags::Flags;
-use crate::net::{Endpoint, EtcdAccess};
+use crate::net::EtcdAccess;
 use crate::rendezvous::{MAX_HOSTS, Position};
 
 const STATIC_PORT: u16 = 29500;

@@ -5,8 +5,8 @@ use anyhow::{Result, bail};
 use super::devices::declared_slice;
 use super::meeting::Size;
 use crate::discovery::{Discovered, Env, SliceFacts, platform_cluster};
+use crate::endpoint::Endpoint;
 use crate::flags::Flags;
-use crate::net::Endpoint;
 use crate::text::count;
 
 const HOW_TO_ASK: &str = "or add --standalone to run on this host alone";

@@ -10,7 +10,7 @@ use tpu_dist_topology::{Slice, Topology};
 use super::meeting::Size;
 use super::{Devices, Plan};
 use crate::discovery::Env;
-use crate::net::Endpoint;
+use crate::endpoint::Endpoint;
 use crate::rendezvous::Assignment;
 use crate::tpu_env::MEGASCALE_PORT;
 use crate::{DEFAULT_BASE_PORT, TpuJob, tpu_variables};

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Assignment, Conn, Contact, Hello, Position, Rules};
-use crate::net::Endpoint;
+use crate::endpoint::Endpoint;
 use crate::text::{count, list};
 
 #[derive(Clone, Copy)]

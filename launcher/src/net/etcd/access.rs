@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use etcd_client::{Certificate, Client, ConnectOptions, Error, Identity, TlsOptions};
 
-use crate::net::Endpoint;
+use crate::endpoint::Endpoint;
 use crate::net::link::Obstacle;
 use crate::plan::{Conf, EtcdConf};
 use crate::text::{list, read_bounded};
