@@ -58,7 +58,7 @@ def test_too_little_shared_memory_says_what_to_do():
 
 def wrong_settings():
     with (
-        pytest.raises(ValueError, match="use one of off, compile, dispatch"),
+        pytest.raises(ValueError, match="TPU_DIST_HANDSHAKE must be one of off, compile, dispatch"),
         fresh_world(TPU_DIST_HANDSHAKE="on"),
     ):
         pass

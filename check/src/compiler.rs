@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
+use tpu_dist_settings::{Env, vars};
 use tpu_dist_topology::{Generation, Topology};
 
 use crate::wire::{Greeting, receive, send};
@@ -27,11 +28,11 @@ const MAX_LOG_BYTES: u64 = 1 << 20;
 /// The first switch keeps libtpu from asking a cloud metadata server. The next lifts its lock file, and the
 /// rest answer what it would have asked; they suit any target.
 const OFFLINE: [(&str, &str); 5] = [
-    ("TPU_SKIP_MDS_QUERY", "1"),
-    ("ALLOW_MULTIPLE_LIBTPU_LOAD", "1"),
-    ("TPU_ACCELERATOR_TYPE", "v5litepod-4"),
-    ("TPU_WORKER_HOSTNAMES", "localhost"),
-    ("TPU_WORKER_ID", "0"),
+    (vars::TPU_SKIP_MDS_QUERY.name, "1"),
+    (vars::ALLOW_MULTIPLE_LIBTPU_LOAD.name, "1"),
+    (vars::TPU_ACCELERATOR_TYPE.name, "v5litepod-4"),
+    (vars::TPU_WORKER_HOSTNAMES.name, "localhost"),
+    (vars::TPU_WORKER_ID.name, "0"),
 ];
 
 /// What to compile for, and with what.
@@ -109,15 +110,13 @@ impl Worker {
         let child = {
             let mut command = Command::new(&setup.program);
             // Inside a job, these describe its slice and its coordinator, and libtpu would act on them.
-            let of_a_job = |name: &OsString| {
-                ["TPU_", "MEGASCALE_", "CLOUD_TPU_"]
-                    .iter()
-                    .any(|start| name.to_string_lossy().starts_with(start))
+            let of_a_job = |name: &&str| {
+                ["TPU_", "MEGASCALE_", "CLOUD_TPU_"].iter().any(|start| name.starts_with(start))
             };
-            for name in std::env::vars_os().map(|(name, _)| name).filter(of_a_job) {
+            for name in Env::of_process().names().filter(of_a_job) {
                 command.env_remove(name);
             }
-            command.args(&setup.arguments).envs(OFFLINE).env("TPU_LOG_DIR", folder.path());
+            command.args(&setup.arguments).envs(OFFLINE).env(vars::TPU_LOG_DIR.name, folder.path());
             command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output).spawn()?
         };
         let mut worker = Self { child, socket, folder };

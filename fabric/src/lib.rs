@@ -95,6 +95,12 @@ pub enum Error {
     System(String),
 }
 
+impl From<tpu_dist_settings::Error> for Error {
+    fn from(error: tpu_dist_settings::Error) -> Self {
+        Self::System(error.to_string())
+    }
+}
+
 impl Error {
     fn system<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
         move |error| match process::lack_of_descriptors() {

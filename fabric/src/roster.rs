@@ -26,6 +26,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
+use tpu_dist_settings::{Env, vars};
 
 use self::host::Member;
 use self::keys::{Attempt, Keys, Roster};
@@ -66,18 +67,16 @@ impl Join {
     /// Takes the address, slice and secret from the launcher's variables. `store_host` is where the store is,
     /// if not at `MASTER_ADDR`. A job on one host listens on loopback only.
     pub fn with_environment(mut self, store_host: Option<&str>) -> Result<Self, Error> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        self.secret = variable("TPU_DIST_JOB_SECRET").map(String::into_bytes);
-        self.slice = variable("MEGASCALE_SLICE_ID").and_then(|slice| slice.parse().ok()).unwrap_or(0);
-        let one_host =
-            variable("LOCAL_WORLD_SIZE").is_some_and(|local| Some(local) == variable("WORLD_SIZE"));
-        if let Some(address) = variable("TPU_DIST_ADDR") {
-            self.address = address.parse().map_err(Error::system(&format!("TPU_DIST_ADDR={address}")))?;
-        } else if let Some(host) =
-            store_host.map(str::to_owned).or(variable("MASTER_ADDR")).filter(|_| !one_host)
-        {
+        let env = Env::of_process();
+        self.secret = env.get(vars::TPU_DIST_JOB_SECRET)?.map(String::into_bytes);
+        self.slice = env.get(vars::MEGASCALE_SLICE_ID)?.unwrap_or(0);
+        let local = env.get(vars::LOCAL_WORLD_SIZE)?;
+        let one_host = local.is_some() && local == env.get(vars::WORLD_SIZE)?;
+        if let Some(address) = env.get(vars::TPU_DIST_ADDR)? {
+            self.address = address;
+        } else if let Some(host) = store_host.or(env.text(vars::MASTER_ADDR)).filter(|_| !one_host) {
             let hint = format!("cannot find this host's address toward {host}; set TPU_DIST_ADDR");
-            self.address = address_toward(&host).map_err(Error::system(&hint))?;
+            self.address = address_toward(host).map_err(Error::system(&hint))?;
         }
         Ok(self)
     }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use memmap2::{Advice, MmapRaw};
 use nix::errno::Errno;
+use tpu_dist_settings::{Env, vars};
 
 use crate::{Error, Owner, Region, TICK};
 
@@ -56,7 +57,7 @@ pub(crate) struct Header {
 
 /// Makes the memory for `ranks` ranks: a file with no name, open to this user alone.
 pub(crate) fn create(ranks: usize) -> Result<File, Error> {
-    let folder = std::env::var_os("TPU_DIST_SHM_DIR").map_or(PathBuf::from("/dev/shm"), PathBuf::from);
+    let folder = PathBuf::from(Env::of_process().value(vars::TPU_DIST_SHM_DIR)?);
     let bytes = ranks * SHARED_BYTES_PER_RANK;
     let allocate = || {
         let file =

@@ -8,6 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
+use tpu_dist_settings::vars;
 
 use crate::net::{Link, LinkEvent, Network};
 use crate::output::{self, Folders, say, without_shown_tables};
@@ -29,7 +30,7 @@ const SECOND_PRESS: Duration = Duration::from_millis(300);
 pub fn run(plan: Plan, lifeline: Lifeline) -> Result<i32> {
     output::open()?;
     process::raise_file_limit();
-    if let Some(filter) = plan.env.get("TPU_DIST_LOG") {
+    if let Some(filter) = plan.env.text(vars::TPU_DIST_LOG) {
         // Reporting that stderr is closed, on stderr, would panic.
         let log = tracing_subscriber::fmt().log_internal_errors(false);
         log.with_env_filter(filter).with_writer(std::io::stderr).init();
@@ -232,7 +233,7 @@ fn conclude(plan: &Plan, folders: &Folders, verdict: &Verdict, last: Option<Trac
             ""
         };
         say(without_shown_tables(&format!("{outcome}{}", summary::describe(verdict))));
-        if let Some(path) = plan.env.get("TORCHELASTIC_ERROR_FILE")
+        if let Some(path) = plan.env.text(vars::TORCHELASTIC_ERROR_FILE)
             && let Err(error) = summary::write_error_file(path.as_ref(), verdict)
         {
             say(format!("cannot write the error file {path}: {error}"));

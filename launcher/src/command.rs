@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use tpu_dist_settings::{Env, vars};
 
-use crate::discovery::Env;
 use crate::flags::Flags;
 use crate::plan::Plan;
 use crate::process::guardian;
@@ -25,19 +25,20 @@ pub fn tpurun() -> ! {
 
 fn launch() -> Result<i32> {
     guardian::prepare_signals();
-    let mut flags = Flags::read(std::env::args_os().skip(1).collect())?;
+    let env = Env::of_process();
+    let mut flags = Flags::read(std::env::args_os().skip(1).collect(), &env)?;
     if let Some(shell) = flags.print_completion {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut Flags::command(), "tpurun", &mut script);
         return Ok(print(&script));
     }
-    let env = Env::of_process();
+    tpu_dist_settings::check(&env)?;
     if flags.virtual_slice.is_none()
         && !flags.no_tpu
-        && let Some(slice) = env.get("TPU_DIST_VIRTUAL")
+        && let Some(slice) = env.text(vars::TPU_DIST_VIRTUAL)
     {
         flags.virtual_slice = Some(slice.to_owned());
-        flags.slices = flags.slices.or(env.number("TPU_DIST_VIRTUAL_SLICES")?);
+        flags.slices = flags.slices.or(env.get(vars::TPU_DIST_VIRTUAL_SLICES)?);
     }
     let plan = Plan::new(&flags, env)?;
     for note in &plan.notes {

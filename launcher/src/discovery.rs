@@ -4,70 +4,21 @@ mod chips;
 mod cloud;
 mod metadata;
 mod slurm;
+mod sysfs;
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
-
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use tpu_dist_settings::{Env, vars};
 
 pub use chips::{Chip, find as find_chips, holders};
 pub use cloud::SliceFacts;
+pub use sysfs::sysroot;
 
 use crate::endpoint::Endpoint;
-use crate::text::{count, read_bounded};
+use crate::text::count;
 
-const HOSTS: &str = "TPU_WORKER_HOSTNAMES";
-const MAX_ATTRIBUTE_BYTES: usize = 4096;
-
-/// Environment variables. An empty one counts as unset.
-#[derive(Debug, Clone, Default)]
-pub struct Env(BTreeMap<String, String>);
-
-impl Env {
-    pub fn of_process() -> Self {
-        std::env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
-            .collect()
-    }
-
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str).filter(|value| !value.trim().is_empty())
-    }
-
-    pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let parse =
-            |value: &str| value.trim().parse().map_err(|_| anyhow!("{name}={value:?} is not a valid number"));
-        self.get(name).map(parse).transpose()
-    }
-
-    /// Whether a switch is set to anything but a spelling of "no".
-    pub fn is_on(&self, name: &str) -> bool {
-        let is_no = |value: &str| ["0", "false", "no", "off"].iter().any(|no| value.eq_ignore_ascii_case(no));
-        self.get(name).is_some_and(|value| !is_no(value.trim()))
-    }
-
-    /// The items of a comma-separated variable.
-    pub fn list(&self, name: &str) -> Vec<String> {
-        let items = self.get(name).unwrap_or_default().split(',').map(str::trim);
-        items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
-    }
-
-    /// Whether this host has TPUs that torch-tpu can use.
-    pub fn has_tpus(&self) -> bool {
-        !find_chips(&self.sysroot()).0.is_empty()
-    }
-
-    /// The folder that holds `sys`, `dev` and `proc`.
-    pub fn sysroot(&self) -> PathBuf {
-        self.get("TPU_DIST_SYSROOT").unwrap_or("/").into()
-    }
-}
-
-impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Env {
-    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
-    }
+/// Whether this host has TPUs that torch-tpu can use.
+pub fn has_tpus(env: &Env) -> bool {
+    !find_chips(&sysroot(env)).0.is_empty()
 }
 
 /// The hosts that a platform started together.
@@ -123,7 +74,7 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
     }
     if scope.tpus {
         let without_vfio;
-        (found.chips, without_vfio) = chips::find(&env.sysroot());
+        (found.chips, without_vfio) = chips::find(&sysroot(env));
         found.unusable_chips = (without_vfio > 0).then(|| {
             format!(
                 "torch-tpu opens TPUs through /dev/vfio only, so it cannot use the {} under /dev/accel*",
@@ -134,14 +85,21 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
     let (mut facts, mut platform) = (env.clone(), cloud::platform(env));
     if !scope.slice || found.chips.is_empty() {
         // These are libtpu's, and say nothing to a job that does not span the slice.
-        facts.0.retain(|name, _| !name.starts_with("TPU_PROCESS_ADDRESSES"));
+        facts.unset(vars::TPU_PROCESS_ADDRESSES.name);
+        facts.unset(vars::TPU_PROCESS_ADDRESSES_PATH.name);
     } else if !cloud::describes_slice(env)? {
         match metadata::ask(env) {
             Ok(attributes) => {
                 platform = "TPU VM metadata";
-                let lists_more = attributes.list(HOSTS).len() > 1 && env.list(HOSTS).len() == 1;
-                let is_needed = |name: &str| env.get(name).is_none() || name == HOSTS && lists_more;
-                facts.0.extend(attributes.0.into_iter().filter(|(name, _)| is_needed(name)));
+                let hosts = vars::TPU_WORKER_HOSTNAMES;
+                if attributes.list(hosts).len() > 1 && env.list(hosts).len() == 1 {
+                    facts.unset(hosts.name);
+                }
+                for name in attributes.names() {
+                    if facts.given(name).as_encoded_bytes().trim_ascii().is_empty() {
+                        facts.set(name, attributes.given(name));
+                    }
+                }
             }
             Err(error) => found.metadata_error = Some(format!("{error:#}")),
         }
@@ -157,9 +115,4 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
 /// The hosts that the variables alone describe, if they can be read.
 pub fn platform_cluster(env: &Env) -> Option<Cluster> {
     slurm::read(env).ok()?.or_else(|| cloud::read(env, cloud::platform(env)).ok()?.1)
-}
-
-fn sysfs_attribute(folder: &Path, name: &str) -> Option<String> {
-    let bytes = read_bounded(&folder.join(name), MAX_ATTRIBUTE_BYTES).ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim().to_owned())
 }

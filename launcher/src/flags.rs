@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
+use tpu_dist_settings::Env;
 
 /// Run a PyTorch program once per device, on one host or many.
 ///
@@ -161,12 +162,12 @@ pub enum BindingMode {
 
 impl Flags {
     /// Reads the arguments after the program's name. Exits for `--help` and for what clap refuses.
-    pub fn read(arguments: Vec<OsString>) -> Result<Self> {
+    pub fn read(arguments: Vec<OsString>, env: &Env) -> Result<Self> {
         let command = Self::command().mut_args(|flag| {
             let variable =
                 format!("PET_{}", flag.get_long().unwrap_or_default().replace('-', "_").to_uppercase());
             // Schedulers often export these empty.
-            if std::env::var_os(&variable).is_none_or(|value| value.is_empty()) {
+            if env.given(&variable).is_empty() {
                 return flag;
             }
             let switch = !flag.get_action().takes_values();

@@ -17,9 +17,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
 use nix::sys::signal::Signal;
+use tpu_dist_settings::{Env, vars};
 
 use self::one_host::OneHost;
-use crate::discovery::{Env, Scope, discover};
+use crate::discovery::{Scope, discover};
 use crate::flags::Flags;
 use crate::rendezvous::{Hello, Rules};
 
@@ -34,8 +35,6 @@ pub use packages::{has_tpus, install_command};
 pub use program::Program;
 pub use secrets::{JobKey, random};
 pub use worker_env::AttemptPaths;
-
-const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 pub struct Plan {
     pub env: Env,
@@ -80,10 +79,9 @@ impl Plan {
         let program = Program::new(flags, &env)?;
         worker_env::note_megascale_port(&env, &devices, size, &mut notes);
         devices.check_ready(&env, &program, flags.dry_run, &mut notes)?;
-        let grace = match (&flags.shutdown_timeout, env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")) {
-            (Some(text), _) => conf::seconds(text).context("--shutdown-timeout")?,
-            (None, Some(text)) => conf::seconds(text).context("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?,
-            (None, None) => DEFAULT_GRACE,
+        let grace = match &flags.shutdown_timeout {
+            Some(text) => conf::seconds(text).context("--shutdown-timeout")?,
+            None => env.value(vars::TORCH_ELASTIC_SHUTDOWN_TIMEOUT)?,
         };
         let cpus =
             flags.numa_binding.map(|mode| binding::choose(mode, &devices.numa_nodes(), &env, &mut notes));
@@ -165,8 +163,8 @@ fn refuse_unsupported(flags: &Flags, env: &Env, notes: &mut Vec<String>) -> Resu
         "--start-method {method} is not supported, as tpurun has no interpreter to fork: use spawn"
     );
     flags.monitor_interval.as_deref().map(conf::seconds).transpose().context("--monitor-interval")?;
-    for name in ["TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT"] {
-        if env.get(name).is_some_and(|value| value != "0") {
+    for name in [vars::TORCHELASTIC_ENABLE_FILE_TIMER, vars::TORCHELASTIC_HEALTH_CHECK_PORT] {
+        if env.is_set(name) {
             notes.push(format!("{name} has no effect: tpurun does not provide that service"));
         }
     }

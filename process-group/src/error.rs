@@ -26,6 +26,12 @@ pub enum Error {
     Interrupted,
 }
 
+impl From<tpu_dist_settings::Error> for Error {
+    fn from(error: tpu_dist_settings::Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
 /// An [`Error`] that has stopped a group, with its facts as fields. See [`Group::failure`](crate::Group::failure).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{error}")]

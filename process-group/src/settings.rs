@@ -4,55 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use tpu_dist_settings::{Env, vars};
+pub use tpu_dist_settings::{Handshake, Subgroups, TransferSizes};
 
-const STUCK_EXIT: Duration = Duration::from_secs(5);
-
-/// When ranks compare compiled graphs, and so whether their collectives may stay fused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handshake {
-    /// Never, outside `spmd_safe`.
-    Off,
-    /// Before a graph first runs.
-    Compile,
-    /// Before every launch, of a graph or of a single collective.
-    Dispatch,
-}
-
-/// How a call on part of the world finds its route.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subgroups {
-    /// The device, if sibling groups make the same call.
-    Vote,
-    /// The device: the user promises that siblings always make the same calls.
-    Lockstep,
-    /// The host.
-    Host,
-}
-
-/// Which tensors go from device to device where no module can take them: `TPU_DIST_TRANSFERS`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TransferSizes {
-    /// Those over 64 KiB.
-    Large,
-    /// All.
-    All,
-    /// None.
-    Host,
-}
-
-impl TransferSizes {
-    /// Up to this size a tensor is quicker through host memory, where it needs no descriptor.
-    pub(crate) const SMALL_BYTES: usize = 64 << 10;
-
-    pub(crate) fn are_for(self, bytes: usize) -> bool {
-        match self {
-            Self::Large => bytes > Self::SMALL_BYTES,
-            Self::All => bytes > 0,
-            Self::Host => false,
-        }
-    }
-}
+use crate::error::Result;
 
 /// The program above the process group.
 pub trait Frontend: Send + Sync {
@@ -101,91 +56,47 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            // PyTorch's default.
-            timeout: Duration::from_secs(30 * 60),
-            handshake: Handshake::Off,
-            subgroups: Subgroups::Vote,
-            transfers: TransferSizes::Large,
-            stuck_exit: Some(STUCK_EXIT),
-            // Only siblings that show no sign of what they do are waited for this long, and only once.
-            vote_grace: Duration::from_secs(10),
-            // Outlasts a routing change or a host that swaps.
-            heartbeat_timeout: Duration::from_secs(15),
-            dump: None,
-            flight_dir: None,
-            frontend: Arc::new(()),
-        }
+        Self::read(&Env::default()).expect("the table has a default for each")
     }
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-fn choice<T: Copy>(name: &str, choices: [(&str, T); 3]) -> Result<Option<T>> {
-    let Some(value) = variable(name) else { return Ok(None) };
-    let chosen =
-        choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(&value)).map(|&(_, chosen)| Some(chosen));
-    chosen.ok_or_else(|| {
-        Error::Invalid(format!(
-            "{name} is {value:?}; use one of {}",
-            choices.map(|(word, _)| word).join(", ")
-        ))
-    })
-}
-
-fn seconds(name: &str, default: Duration) -> Result<Duration> {
-    let Some(value) = variable(name) else { return Ok(default) };
-    let seconds = value.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| Error::Invalid(format!("{name} is {value:?}; give seconds, from 0.001 to 86400")))
 }
 
 /// Whether the user has chosen a handshake, if only `off`.
 pub(crate) fn names_handshake() -> bool {
-    variable("TPU_DIST_HANDSHAKE").is_some()
+    Env::of_process().is_set(vars::TPU_DIST_HANDSHAKE)
 }
 
 /// As [`Settings::stuck_exit`].
 pub(crate) fn stuck_exit() -> Result<Option<Duration>> {
-    const NAME: &str = "TPU_DIST_STUCK_EXIT";
-    if variable(NAME).is_some_and(|value| value == "0" || value.eq_ignore_ascii_case("off")) {
-        return Ok(None);
-    }
-    seconds(NAME, STUCK_EXIT).map(Some).map_err(|error| Error::Invalid(format!("{error}, or off")))
+    Ok(Env::of_process().value(vars::TPU_DIST_STUCK_EXIT)?)
 }
 
 impl Settings {
     /// The defaults, changed by the `TPU_DIST_*` variables.
     pub fn from_environment() -> Result<Self> {
-        use Handshake::{Compile, Dispatch, Off};
-        let defaults = Self::default();
-        let ours =
-            choice("TPU_DIST_HANDSHAKE", [("off", Off), ("compile", Compile), ("dispatch", Dispatch)])?;
-        let cores = choice(
-            "TORCH_TPU_SPMD_HANDSHAKE_STAGE",
-            [("OFF", Off), ("COMPILE_STAGE", Compile), ("DISPATCH_STAGE", Dispatch)],
-        )?;
-        // This has the core fuse every compiled collective, unchecked.
-        let fuses = variable("TORCH_TPU_INTERNAL_MATERIALIZE_COLLECTIVE_TENSORS")
-            .filter(|value| ["0", "false"].contains(&value.to_lowercase().as_str()))
-            .map(|_| Compile);
-        let subgroups =
-            [("vote", Subgroups::Vote), ("lockstep", Subgroups::Lockstep), ("host", Subgroups::Host)];
-        let transfers =
-            [("large", TransferSizes::Large), ("all", TransferSizes::All), ("host", TransferSizes::Host)];
+        Self::read(&Env::of_process())
+    }
+
+    fn read(env: &Env) -> Result<Self> {
+        tpu_dist_settings::check(env)?;
+        let cores = env.get(vars::TORCH_TPU_SPMD_HANDSHAKE_STAGE)?.filter(|&stage| stage != Handshake::Off);
+        // Off, this has the core fuse every compiled collective, unchecked.
+        let fuses = env.get(vars::TORCH_TPU_INTERNAL_MATERIALIZE_COLLECTIVE_TENSORS)? == Some(false);
+        let implied = cores.or(fuses.then_some(Handshake::Compile));
         Ok(Self {
-            transfers: choice("TPU_DIST_TRANSFERS", transfers)?.unwrap_or(defaults.transfers),
-            stuck_exit: stuck_exit()?,
-            handshake: ours.or(cores.filter(|&stage| stage != Off)).or(fuses).unwrap_or(defaults.handshake),
-            subgroups: choice("TPU_DIST_SUBGROUPS", subgroups)?.unwrap_or(defaults.subgroups),
-            vote_grace: seconds("TPU_DIST_VOTE_GRACE", defaults.vote_grace)?,
-            heartbeat_timeout: seconds("TPU_DIST_HEARTBEAT_TIMEOUT", defaults.heartbeat_timeout)?,
-            dump: variable("TPU_DIST_DUMP").map(PathBuf::from),
-            flight_dir: variable("TPU_DIST_FLIGHT_DIR").map(PathBuf::from),
-            ..defaults
+            // PyTorch's default.
+            timeout: Duration::from_secs(30 * 60),
+            handshake: match implied {
+                Some(implied) if !env.is_set(vars::TPU_DIST_HANDSHAKE) => implied,
+                _ => env.value(vars::TPU_DIST_HANDSHAKE)?,
+            },
+            subgroups: env.value(vars::TPU_DIST_SUBGROUPS)?,
+            transfers: env.value(vars::TPU_DIST_TRANSFERS)?,
+            stuck_exit: env.value(vars::TPU_DIST_STUCK_EXIT)?,
+            vote_grace: env.value(vars::TPU_DIST_VOTE_GRACE)?,
+            heartbeat_timeout: env.value(vars::TPU_DIST_HEARTBEAT_TIMEOUT)?,
+            dump: env.path(vars::TPU_DIST_DUMP).map(PathBuf::from),
+            flight_dir: env.path(vars::TPU_DIST_FLIGHT_DIR).map(PathBuf::from),
+            frontend: Arc::new(()),
         })
     }
 }

@@ -21,6 +21,7 @@ mod world;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+use tpu_dist_settings::{Env, vars};
 
 /// This process's counters.
 #[pyfunction]
@@ -61,7 +62,7 @@ fn install_command() -> &'static str {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
-    if let Ok(filter) = std::env::var("TPU_DIST_LOG") {
+    if let Some(filter) = Env::of_process().text(vars::TPU_DIST_LOG) {
         // A program that embeds Python may have set a subscriber of its own.
         let _ = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).try_init();
     }

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use tpu_dist_pjrt::{Plugin, sys};
+use tpu_dist_settings::{Env, vars};
 
 use crate::error::{Error, Result, code};
 use crate::job::required;
@@ -11,9 +12,10 @@ use crate::{ffi, quiet};
 /// A library is loaded once for the process, and never unloaded.
 pub(crate) fn engine() -> Result<Plugin> {
     fn load() -> Result<Plugin> {
-        let path = required("TPU_DIST_VIRTUAL_ENGINE")?;
+        let env = Env::of_process();
+        let path = required(&env, vars::TPU_DIST_VIRTUAL_ENGINE)?;
         let engine = Plugin::load(&path)?;
-        if std::env::var_os("TPU_DIST_VIRTUAL_VERBOSE").is_none() {
+        if !env.value(vars::TPU_DIST_VIRTUAL_VERBOSE)? {
             // An engine that cannot be quietened still works.
             let _ = quiet::silence(path.as_ref());
         }

@@ -1,10 +1,11 @@
 //! The slice, this process's place in it, and the slice's settings, as the environment describes them.
 
-use std::env;
 use std::str::FromStr;
 use std::time::Duration;
 
 use tpu_dist_collectives::{DeviceId, WorldRank};
+use tpu_dist_settings::form::Form;
+use tpu_dist_settings::{Env, Setting, vars};
 use tpu_dist_topology::{Device, Slice, Topology};
 
 use crate::error::{Error, Result};
@@ -13,9 +14,6 @@ use crate::order::{self, Choice, Listed};
 
 /// Changes with the engine's flags, the rewrite, the plan's encoding, or the serialised form.
 const FORMAT: u32 = 5;
-
-/// `HOST:PORT` of a store to meet in, where no launcher serves one.
-const STORE_ADDRESS: &str = "TPU_DIST_VIRTUAL_STORE";
 
 const NO_SLICE: &str = "TPU_DIST_VIRTUAL is not set. Real TPUs need libtpu: pip install \"tpu-dist[tpu]\". \
                         On other machines, start the program with `tpurun --virtual SLICE`";
@@ -45,53 +43,40 @@ pub(crate) struct Job {
     pub fault: Option<fault::Request>,
 }
 
-pub(crate) fn required(name: &str) -> Result<String> {
-    env::var(name)
-        .map_err(|_| format!("{name} is not set; start the program with `tpurun --virtual SLICE`").into())
+/// A variable that the launcher sets.
+pub(crate) fn required<F: Form>(env: &Env, setting: Setting<F>) -> Result<F::Output> {
+    let value = env.get(setting)?;
+    Ok(value
+        .ok_or_else(|| format!("{setting} is not set; start the program with `tpurun --virtual SLICE`"))?)
 }
 
-/// A variable that may be unset or empty. `parse` says what it should have been.
-fn optional<T>(
-    name: &str,
+/// A variable with a grammar of the slice's own. `parse` says what it should have been.
+fn parsed<F: Form<Output = String>, T>(
+    env: &Env,
+    setting: Setting<F>,
     parse: impl Fn(&str) -> std::result::Result<T, &'static str>,
 ) -> Result<Option<T>> {
-    let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
-    let text = text.to_string_lossy();
-    Ok(Some(parse(&text).map_err(|form| format!("{name} must be {form}, not {text:?}"))?))
-}
-
-pub(crate) fn number(name: &str) -> Result<Option<u32>> {
-    optional(name, |text| text.parse().map_err(|_| "a whole number"))
-}
-
-fn required_number(name: &str) -> Result<u32> {
-    required(name)?;
-    Ok(number(name)?.ok_or_else(|| format!("{name} must be a whole number, and is empty"))?)
-}
-
-fn seconds(name: &str, default: u32) -> Result<Duration> {
-    Ok(Duration::from_secs(number(name)?.unwrap_or(default).into()))
-}
-
-fn switch(text: &str) -> std::result::Result<bool, &'static str> {
-    match text {
-        "0" => Ok(false),
-        "1" => Ok(true),
-        _ => Err("0 or 1"),
-    }
+    let Some(text) = env.get(setting)? else { return Ok(None) };
+    let name = setting.name;
+    Ok(Some(parse(&text).map_err(|form| tpu_dist_settings::Error::Malformed {
+        name,
+        expected: form.into(),
+        text,
+    })?))
 }
 
 /// Tells this attempt of this job from all others. It does not give the job's secret away.
 pub(crate) fn attempt_id() -> String {
     const NAMES: [&str; 6] = [
-        STORE_ADDRESS,
-        "TPU_DIST_JOB_SECRET",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-        "TORCHELASTIC_RUN_ID",
-        "TORCHELASTIC_RESTART_COUNT",
+        vars::TPU_DIST_VIRTUAL_STORE.name,
+        vars::TPU_DIST_JOB_SECRET.name,
+        vars::MASTER_ADDR.name,
+        vars::MASTER_PORT.name,
+        vars::TORCHELASTIC_RUN_ID.name,
+        vars::TORCHELASTIC_RESTART_COUNT.name,
     ];
-    let values = format!("{:?}", NAMES.map(env::var_os));
+    let env = Env::of_process();
+    let values = format!("{:?}", NAMES.map(|name| env.given(name)));
     let digest =
         blake3::Hasher::new_derive_key("tpu-dist virtual slice attempt").update(values.as_bytes()).finalize();
     digest.to_hex()[..32].to_owned()
@@ -103,9 +88,10 @@ pub(crate) fn store_address() -> Result<(String, u16)> {
         let (host, port) = text.rsplit_once(':').ok_or("HOST:PORT")?;
         Ok((host.to_owned(), port.parse().map_err(|_| "HOST:PORT")?))
     };
-    match optional(STORE_ADDRESS, parse)? {
+    let env = Env::of_process();
+    match parsed(&env, vars::TPU_DIST_VIRTUAL_STORE, parse)? {
         Some(address) => Ok(address),
-        None => Ok((required("MASTER_ADDR")?, required("MASTER_PORT")?.parse()?)),
+        None => Ok((required(&env, vars::MASTER_ADDR)?, required(&env, vars::MASTER_PORT)?)),
     }
 }
 
@@ -121,19 +107,18 @@ fn version(topology: Topology, devices: &[Listed]) -> String {
 
 impl Job {
     pub fn from_environment() -> Result<Self> {
-        let slices = number("TPU_DIST_VIRTUAL_SLICES")?.unwrap_or(1);
+        let env = Env::of_process();
+        let slices = env.value(vars::TPU_DIST_VIRTUAL_SLICES)?;
         // The core is also given this plugin where there is no libtpu, since it cannot load without one.
-        let name = env::var("TPU_DIST_VIRTUAL").map_err(|_| NO_SLICE)?;
+        let name = env.get(vars::TPU_DIST_VIRTUAL)?.ok_or(NO_SLICE)?;
         let named = Topology::new(name.parse()?, slices)?;
-        // A program that is not distributed may say so with a rank of -1.
-        let given_rank =
-            if std::env::var("RANK").is_ok_and(|rank| rank == "-1") { None } else { number("RANK")? };
+        let given_rank = env.get(vars::RANK)?;
         let (rank, size) = match given_rank {
-            Some(rank) => (WorldRank(rank), required_number("WORLD_SIZE")?),
+            Some(rank) => (WorldRank(rank), required(&env, vars::WORLD_SIZE)?),
             None => (WorldRank(0), 1),
         };
         let is_alone = rank.0 == 0 && size == 1 && (named.device_count() > 1 || given_rank.is_none());
-        let choice = optional("TPU_DIST_VIRTUAL_ORDER", Choice::from_str)?;
+        let choice = parsed(&env, vars::TPU_DIST_VIRTUAL_ORDER, Choice::from_str)?;
         let topology = match is_alone {
             true => Topology::new(Slice::new(named.slice().generation(), [1, 1, 1], false)?, 1)?,
             false => named,
@@ -149,13 +134,13 @@ impl Job {
             )
             .into());
         };
-        let fault = optional("TPU_DIST_VIRTUAL_FAULT", fault::Request::from_str)?;
+        let fault = parsed(&env, vars::TPU_DIST_VIRTUAL_FAULT, fault::Request::from_str)?;
         if let Some(target) = fault.and_then(|fault| fault.rank).filter(|target| target.0 >= size) {
             return Err(
                 format!("TPU_DIST_VIRTUAL_FAULT names rank {target}, but the job has {size} ranks").into()
             );
         }
-        let strict = optional("TPU_DIST_VIRTUAL_STRICT", switch)?.unwrap_or(false);
+        let strict = env.value(vars::TPU_DIST_VIRTUAL_STRICT)?;
         Ok(Self {
             version: version(topology, &devices),
             topology,
@@ -164,10 +149,12 @@ impl Job {
             is_alone,
             host_devices: named.slice().devices_per_host(),
             position,
-            checks: !env::var("TPU_DIST_VIRTUAL_CHECK").is_ok_and(|value| value == "off"),
+            checks: env.value(vars::TPU_DIST_VIRTUAL_CHECK)?,
             strict,
-            timeout: seconds("TPU_DIST_VIRTUAL_TIMEOUT", 1800)?,
-            start_timeout: seconds("TPU_DIST_VIRTUAL_START_TIMEOUT", if strict { 60 } else { 5 })?,
+            timeout: env.value(vars::TPU_DIST_VIRTUAL_TIMEOUT)?,
+            start_timeout: env
+                .get(vars::TPU_DIST_VIRTUAL_START_TIMEOUT)?
+                .unwrap_or(Duration::from_secs(if strict { 60 } else { 5 })),
             fault: fault.filter(|fault| fault.rank.is_none_or(|target| target == rank)),
         })
     }

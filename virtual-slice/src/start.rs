@@ -5,12 +5,14 @@ mod interrupt;
 mod siblings;
 
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{io, thread};
 
 pub(crate) use chip::Chip;
 use interrupt::Interrupts;
 use siblings::Siblings;
 use tpu_dist_collectives::{WorldRank, name_ranks};
+
+use tpu_dist_settings::{Env, vars};
 
 use crate::error::{Error, Result, code};
 use crate::job::{Job, attempt_id, store_address};
@@ -95,7 +97,7 @@ impl Arrivals {
 
 fn wait_for_slice(job: &Job) -> Result<()> {
     // Otherwise rank 0 serves the store only from `init_process_group` on, and there is nowhere to meet before.
-    let has_store = env::var("TORCHELASTIC_USE_AGENT_STORE").is_ok_and(|value| value == "True");
+    let has_store = Env::of_process().text(vars::TORCHELASTIC_USE_AGENT_STORE) == Some("True");
     if job.devices.len() == 1 || !has_store {
         return Ok(());
     }

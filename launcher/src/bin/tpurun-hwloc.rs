@@ -9,11 +9,13 @@ use hwloc2::{ObjectType, Topology, TopologyObject};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use tpu_dist_launcher::Core;
+use tpu_dist_settings::{Env, vars};
 
 fn main() -> Result<()> {
     let machine = Topology::new().context("hwloc cannot read this machine")?;
     // A made-up topology has CPUs that this process could never be allowed.
-    let made_up = ["HWLOC_SYNTHETIC", "HWLOC_XMLFILE"].iter().any(|name| std::env::var_os(name).is_some());
+    let env = Env::of_process();
+    let made_up = env.is_set(vars::HWLOC_SYNTHETIC) || env.is_set(vars::HWLOC_XMLFILE);
     let allowed = sched_getaffinity(Pid::this()).ok().filter(|_| !made_up);
     let mut cores = BTreeMap::new();
     for thread in machine.objects_with_type(&ObjectType::PU).unwrap_or_default() {

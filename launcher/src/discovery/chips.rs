@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tpu_dist_topology::Generation;
 
-use super::sysfs_attribute;
+use super::sysfs::sysfs_attribute;
 
 const GOOGLE: &str = "0x1ae0";
 

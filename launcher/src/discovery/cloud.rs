@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use tpu_dist_settings::{Env, vars};
 
-use super::{Cluster, Env};
+use super::Cluster;
 use crate::endpoint::Endpoint;
 use crate::text::read_bounded;
 
@@ -28,24 +29,26 @@ pub struct SliceFacts {
 
 /// What to call the source of these variables.
 pub fn platform(env: &Env) -> &'static str {
-    match (env.get("KUBERNETES_SERVICE_HOST"), env.get("TPU_WORKER_HOSTNAMES")) {
-        (Some(_), _) => "GKE",
-        (None, Some(_)) => "TPU_WORKER_HOSTNAMES",
-        (None, None) => "TPU_PROCESS_ADDRESSES",
+    match (env.is_set(vars::KUBERNETES_SERVICE_HOST), env.is_set(vars::TPU_WORKER_HOSTNAMES)) {
+        (true, _) => "GKE",
+        (false, true) => "TPU_WORKER_HOSTNAMES",
+        (false, false) => "TPU_PROCESS_ADDRESSES",
     }
 }
 
 /// The slice's hosts, by worker number. GKE lists them by name, or with libtpu's port, or both.
 fn hosts(env: &Env) -> Result<Vec<String>> {
-    let named = env.list("TPU_WORKER_HOSTNAMES");
-    let (source, addresses) = match env.get("TPU_PROCESS_ADDRESSES_PATH") {
-        Some(path) if named.len() > 1 && !Path::new(path.trim()).exists() => return Ok(named),
+    let named = env.list(vars::TPU_WORKER_HOSTNAMES);
+    let (source, addresses) = match env.text(vars::TPU_PROCESS_ADDRESSES_PATH) {
+        Some(path) if named.len() > 1 && !Path::new(path).exists() => return Ok(named),
         Some(path) => {
-            let bytes = read_bounded(Path::new(path.trim()), MAX_ADDRESS_FILE_BYTES)
+            let bytes = read_bounded(Path::new(path), MAX_ADDRESS_FILE_BYTES)
                 .with_context(|| format!("cannot read TPU_PROCESS_ADDRESSES_PATH={path}"))?;
             ("TPU_PROCESS_ADDRESSES_PATH", String::from_utf8_lossy(&bytes).into_owned())
         }
-        None => ("TPU_PROCESS_ADDRESSES", env.get("TPU_PROCESS_ADDRESSES").unwrap_or_default().to_owned()),
+        None => {
+            ("TPU_PROCESS_ADDRESSES", env.text(vars::TPU_PROCESS_ADDRESSES).unwrap_or_default().to_owned())
+        }
     };
     let (mut seen, mut addressed) = (HashSet::new(), Vec::new());
     for address in addresses.split([',', '\n']).filter(|address| !address.trim().is_empty()) {
@@ -59,25 +62,24 @@ fn hosts(env: &Env) -> Result<Vec<String>> {
 
 /// Whether the variables leave nothing to ask. A list of one host, such as `localhost`, may be only a default.
 pub fn describes_slice(env: &Env) -> Result<bool> {
-    let is_set = |names: [&str; 2]| names.iter().any(|name| env.get(name).is_some());
     Ok(match hosts(env)?.len() {
         0 => false,
-        1 => is_set(["TPU_TOPOLOGY", "TPU_ACCELERATOR_TYPE"]),
-        _ => is_set(["TPU_WORKER_ID", "JOB_COMPLETION_INDEX"]),
+        1 => env.is_set(vars::TPU_TOPOLOGY) || env.is_set(vars::TPU_ACCELERATOR_TYPE),
+        _ => env.is_set(vars::TPU_WORKER_ID) || env.is_set(vars::JOB_COMPLETION_INDEX),
     })
 }
 
 pub fn read(env: &Env, platform: &'static str) -> Result<(SliceFacts, Option<Cluster>)> {
     let hosts = hosts(env)?;
-    let slices = env.number::<u32>("MEGASCALE_NUM_SLICES")?.unwrap_or(1);
+    let slices = env.value(vars::MEGASCALE_NUM_SLICES)?;
     let jobset = hosts.first().filter(|_| slices > 1).and_then(|name| jobset_place(name));
-    let declared_worker = env.number("TPU_WORKER_ID")?;
-    let worker = declared_worker.or(env.number("JOB_COMPLETION_INDEX")?);
+    let declared_worker = env.get(vars::TPU_WORKER_ID)?;
+    let worker = declared_worker.or(env.get(vars::JOB_COMPLETION_INDEX)?);
     let facts = SliceFacts {
-        accelerator_type: env.get("TPU_ACCELERATOR_TYPE").map(str::to_owned),
-        shape: env.get("TORCH_TPU_TOPOLOGY").or(env.get("TPU_TOPOLOGY")).map(str::to_owned),
+        accelerator_type: env.text(vars::TPU_ACCELERATOR_TYPE).map(str::to_owned),
+        shape: env.text(vars::TORCH_TPU_TOPOLOGY).or(env.text(vars::TPU_TOPOLOGY)).map(str::to_owned),
         worker: worker.or((hosts.len() == 1).then_some(0)),
-        slice_id: env.number("MEGASCALE_SLICE_ID")?.or(jobset.as_ref().map(|(index, _)| *index)),
+        slice_id: env.get(vars::MEGASCALE_SLICE_ID)?.or(jobset.as_ref().map(|(index, _)| *index)),
         declared_worker,
         hosts,
     };
@@ -87,7 +89,7 @@ pub fn read(env: &Env, platform: &'static str) -> Result<(SliceFacts, Option<Clu
         return Ok((facts, None));
     }
 
-    let coordinator = env.get("MEGASCALE_COORDINATOR_ADDRESS").filter(|_| slices > 1);
+    let coordinator = env.text(vars::MEGASCALE_COORDINATOR_ADDRESS).filter(|_| slices > 1);
     let first_host = match coordinator {
         Some(address) => Some(Endpoint::parse(address, 0).context("MEGASCALE_COORDINATOR_ADDRESS")?.host),
         None if slices == 1 || facts.slice_id == Some(0) => facts.hosts.first().cloned(),

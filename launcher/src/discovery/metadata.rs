@@ -6,8 +6,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use tpu_dist_settings::{Env, vars};
 
-use super::{Env, sysfs_attribute};
+use super::sysfs::{sysfs_attribute, sysroot};
 use crate::endpoint::Endpoint;
 use crate::text::{count, seconds};
 
@@ -44,10 +45,10 @@ impl From<io::Error> for Failure {
 
 /// This VM's TPU attributes, under the names that GKE gives the same facts.
 pub fn ask(env: &Env) -> Result<Env> {
-    let redirected = env.get("GCE_METADATA_IP").or(env.get("GCE_METADATA_HOST"));
+    let redirected = env.text(vars::GCE_METADATA_IP).or(env.text(vars::GCE_METADATA_HOST));
     // Chips under another root are not this machine's, so neither is its metadata.
-    let is_elsewhere = redirected.is_none() && env.get("TPU_DIST_SYSROOT").is_some();
-    if env.is_on("TPU_SKIP_MDS_QUERY") || is_elsewhere || is_outside_google_cloud(&env.sysroot()) {
+    let is_elsewhere = redirected.is_none() && env.is_set(vars::TPU_DIST_SYSROOT);
+    if env.value(vars::TPU_SKIP_MDS_QUERY)? || is_elsewhere || is_outside_google_cloud(&sysroot(env)) {
         return Ok(Env::default());
     }
     let server = Endpoint::parse(redirected.unwrap_or(SERVER), 80)?;
@@ -63,11 +64,11 @@ pub fn ask(env: &Env) -> Result<Env> {
         };
         facts.push((name, value.trim().trim_matches(['\'', '"']).to_owned()));
     }
-    facts.extend(get("accelerator-type")?.map(|kind| ("TPU_ACCELERATOR_TYPE".to_owned(), kind)));
-    facts.extend(get("agent-worker-number")?.map(|number| ("TPU_WORKER_ID".to_owned(), number)));
+    facts.extend(get("accelerator-type")?.map(|kind| (vars::TPU_ACCELERATOR_TYPE.to_string(), kind)));
+    facts.extend(get("agent-worker-number")?.map(|number| (vars::TPU_WORKER_ID.to_string(), number)));
     if let Some(endpoints) = get("worker-network-endpoints")? {
         let addresses = endpoints.split(',').filter_map(|entry| entry.splitn(3, ':').last());
-        facts.push(("TPU_WORKER_HOSTNAMES".to_owned(), addresses.collect::<Vec<_>>().join(",")));
+        facts.push((vars::TPU_WORKER_HOSTNAMES.to_string(), addresses.collect::<Vec<_>>().join(",")));
     }
     Ok(facts.into_iter().collect())
 }

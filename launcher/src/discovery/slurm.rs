@@ -1,8 +1,9 @@
 //! A Slurm step, with one tpurun on each node.
 
 use anyhow::{Context, Result, ensure};
+use tpu_dist_settings::{Env, vars};
 
-use super::{Cluster, Env};
+use super::Cluster;
 use crate::rendezvous::MAX_HOSTS;
 
 const MAX_NAME_BYTES: usize = 255;
@@ -11,7 +12,7 @@ const PORTS: std::ops::Range<u64> = 20_000..29_000;
 
 pub fn read(env: &Env) -> Result<Option<Cluster>> {
     // A batch script and a shell under salloc have a job but no step, and run on one node only.
-    let (Some(list), Some(job)) = (env.get("SLURM_STEP_NODELIST"), env.number::<u64>("SLURM_JOB_ID")?) else {
+    let (Some(list), Some(job)) = (env.text(vars::SLURM_STEP_NODELIST), env.get(vars::SLURM_JOB_ID)?) else {
         return Ok(None);
     };
     let names = expand(list).with_context(|| format!("cannot read SLURM_STEP_NODELIST={list:.200}"))?;
@@ -19,9 +20,9 @@ pub fn read(env: &Env) -> Result<Option<Cluster>> {
     if hosts == 1 {
         return Ok(None);
     }
-    let step = env.number::<u64>("SLURM_STEP_ID")?.unwrap_or(0);
-    let tasks = env.number("SLURM_STEP_NUM_TASKS")?.or(env.number("SLURM_NTASKS")?).unwrap_or(hosts);
-    let node_rank = env.number("SLURM_NODEID")?.or(env.number("SLURM_PROCID")?);
+    let step = env.get(vars::SLURM_STEP_ID)?.unwrap_or(0);
+    let tasks = env.get(vars::SLURM_STEP_NUM_TASKS)?.or(env.get(vars::SLURM_NTASKS)?).unwrap_or(hosts);
+    let node_rank = env.get(vars::SLURM_NODEID)?.or(env.get(vars::SLURM_PROCID)?);
     let unusable = match node_rank {
         _ if tasks != hosts => Some(format!(
             "this Slurm step has {tasks} tasks on {hosts} nodes, but tpurun starts the workers itself: use srun --ntasks-per-node=1"
@@ -35,7 +36,7 @@ pub fn read(env: &Env) -> Result<Option<Cluster>> {
         node_rank: node_rank.unwrap_or(0),
         first_host: names.first().cloned(),
         port: Some(
-            (PORTS.start + job.wrapping_mul(31).wrapping_add(step) % (PORTS.end - PORTS.start)) as u16,
+            (PORTS.start + (u64::from(job) * 31 + u64::from(step)) % (PORTS.end - PORTS.start)) as u16,
         ),
         run_id: Some(format!("slurm-{job}.{step}")),
         names,

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use tpu_dist_settings::vars;
 
 use super::Sinks;
 use crate::plan::{AttemptPaths, Plan, Stream};
@@ -44,7 +45,7 @@ impl Folders {
             logs: (!plan.logs.is_discarded()).then(|| self.run.join(format!("attempt_{number}"))),
             flight: plan
                 .env
-                .get("TPU_DIST_FLIGHT_DIR")
+                .text(vars::TPU_DIST_FLIGHT_DIR)
                 .map_or_else(|| self.run.join(format!("flight_{number}")), PathBuf::from),
         }
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tpu_dist_settings::Env;
 
 use super::program::find_sibling;
-use crate::discovery::Env;
 use crate::flags::BindingMode;
 use crate::process::helper;
 

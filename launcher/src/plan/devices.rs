@@ -1,12 +1,13 @@
 //! How many workers this host runs, and on which TPU devices.
 
 use anyhow::{Context, Result, bail, ensure};
+use tpu_dist_settings::{Env, vars};
 use tpu_dist_topology::{Generation, Slice, Topology};
 
 use super::meeting::Size;
 use super::{Program, packages};
 use crate::VirtualSlice;
-use crate::discovery::{Chip, Discovered, Env, SliceFacts, find_chips, holders};
+use crate::discovery::{Chip, Discovered, SliceFacts, find_chips, has_tpus, holders, sysroot};
 use crate::flags::Flags;
 use crate::text::{count, list};
 
@@ -46,7 +47,7 @@ impl Devices {
             visible: Vec::new(),
             chips: Vec::new(),
             holders: Vec::new(),
-            shuns_tpus: flags.no_tpu && env.has_tpus(),
+            shuns_tpus: flags.no_tpu && has_tpus(env),
         };
         if let Some(name) = &flags.virtual_slice {
             ensure!(!flags.no_tpu, "--virtual and --no-tpu cannot be used together");
@@ -119,10 +120,10 @@ impl Devices {
     }
 
     fn choose_chips(&mut self, env: &Env, chips: &[Chip], asked: Option<u32>) -> Result<()> {
-        let (name, noun, devices_each) = if env.get("TPU_VISIBLE_DEVICES").is_some() {
-            ("TPU_VISIBLE_DEVICES", "devices", 1)
+        let (name, noun, devices_each) = if env.is_set(vars::TPU_VISIBLE_DEVICES) {
+            (vars::TPU_VISIBLE_DEVICES, "devices", 1)
         } else {
-            ("TPU_VISIBLE_CHIPS", "chips", chips[0].generation.devices_per_chip().min(chips.len() as u32))
+            (vars::TPU_VISIBLE_CHIPS, "chips", chips[0].generation.devices_per_chip().min(chips.len() as u32))
         };
         let present = chips.len() as u32 / devices_each;
         for item in env.list(name) {
@@ -154,7 +155,7 @@ impl Devices {
         let workers = self.workers;
         // The user's own shape binds, unless it is that of a slice of which this host runs alone.
         let is_chosen = |slice: Slice| {
-            env.get("TORCH_TPU_TOPOLOGY").is_some() && slice.device_count() as usize <= found.chips.len()
+            env.is_set(vars::TORCH_TPU_TOPOLOGY) && slice.device_count() as usize <= found.chips.len()
         };
         let slice = match (declared, self.chips.first()) {
             (Some(slice), _) if size.max > 1 || is_chosen(slice) || slice.device_count() == workers => slice,
@@ -197,7 +198,7 @@ impl Devices {
                 ensure!(dry_run, error);
                 notes.push(format!("{error:#}"));
             }
-            self.holders = holders(&env.sysroot(), &self.chips);
+            self.holders = holders(&sysroot(env), &self.chips);
         }
         if !self.holders.is_empty() {
             let message =
@@ -244,12 +245,13 @@ fn requested(flags: &Flags, env: &Env, on_tpus: bool) -> Result<Option<u32>> {
 }
 
 fn gpus(env: &Env) -> Option<u32> {
-    let nodes = std::fs::read_dir(env.sysroot().join("dev")).ok()?.flatten();
+    let nodes = std::fs::read_dir(sysroot(env).join("dev")).ok()?.flatten();
     let present = nodes
         .filter_map(|node| node.file_name().to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok())
         .count();
-    let visible = env.list("CUDA_VISIBLE_DEVICES").into_iter().take_while(|id| !id.starts_with('-')).count();
-    let usable = if env.get("CUDA_VISIBLE_DEVICES").is_some() { visible.min(present) } else { present };
+    let visible =
+        env.list(vars::CUDA_VISIBLE_DEVICES).into_iter().take_while(|id| !id.starts_with('-')).count();
+    let usable = if env.is_set(vars::CUDA_VISIBLE_DEVICES) { visible.min(present) } else { present };
     (usable > 0).then_some(usable as u32)
 }
 
@@ -284,8 +286,8 @@ pub(super) fn declared_slice(found: &Discovered) -> Result<Option<Slice>> {
 /// The slice that all of this host's TPUs make, unless the environment sets some of them aside.
 pub fn slice_of_this_host() -> Option<Slice> {
     let env = Env::of_process();
-    let (chips, _) = find_chips(&env.sysroot());
-    let is_whole = ["TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"].iter().all(|name| env.get(name).is_none());
+    let (chips, _) = find_chips(&sysroot(&env));
+    let is_whole = !env.is_set(vars::TPU_VISIBLE_DEVICES) && !env.is_set(vars::TPU_VISIBLE_CHIPS);
     part_of_host(chips.first().filter(|_| is_whole)?.generation, chips.len() as u32).ok()
 }
 

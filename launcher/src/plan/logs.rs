@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use tpu_dist_settings::{Env, vars};
 
-use crate::discovery::Env;
 use crate::flags::Flags;
 
 /// The values are the bits of torchrun's `--redirects` and `--tee`.
@@ -65,7 +65,7 @@ impl Logs {
                 format!("--local-ranks-filter: {list:?} is not a list of local ranks such as 0,1")
             })
         };
-        let from_env = || env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").map(str::to_owned);
+        let from_env = || env.text(vars::TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE).map(str::to_owned);
         Ok(Self {
             dir: flags.log_dir.clone().filter(|dir| !dir.is_empty()).map(PathBuf::from),
             redirects: Selection::parse(&flags.redirects).context("--redirects")?,

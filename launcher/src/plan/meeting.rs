@@ -6,10 +6,11 @@ use std::fmt;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
+use tpu_dist_settings::{Env, vars};
 
 use super::secrets::{JobKey, random, read_secret};
 use super::{Conf, Devices};
-use crate::discovery::{Cluster, Discovered, Env};
+use crate::discovery::{Cluster, Discovered};
 use crate::endpoint::Endpoint;
 use crate::flags::Flags;
 use crate::net::EtcdAccess;
@@ -133,7 +134,7 @@ pub fn size(flags: &Flags, env: &Env, found: &Discovered, notes: &mut Vec<String
 /// `MASTER_ADDR`, if the hosts would meet there and it is loopback.
 fn unreachable_master_variable<'a>(flags: &Flags, env: &'a Env, cluster: &Cluster) -> Option<&'a str> {
     let is_used = flags.rdzv_endpoint.is_none() && flags.master_addr.is_none() && !cluster.is_on_loopback();
-    env.get("MASTER_ADDR")
+    env.text(vars::MASTER_ADDR)
         .filter(|address| is_used && Endpoint::parse(address, 0).is_ok_and(|place| place.is_loopback()))
 }
 
@@ -153,11 +154,11 @@ impl Meeting {
         note_overruled(flags, name, notes);
 
         let chosen_rank = match (flags.node_rank, cluster) {
-            (None, Some(_)) => env.number("NODE_RANK")?,
+            (None, Some(_)) => env.get(vars::NODE_RANK)?,
             (rank, _) => rank,
         };
         // An Indexed Job numbers its pods, and says nothing else about them.
-        let pod_index = if size.max > 1 { env.number("JOB_COMPLETION_INDEX")? } else { None };
+        let pod_index = if size.max > 1 { env.get(vars::JOB_COMPLETION_INDEX)? } else { None };
         let node_rank = chosen_rank.or(cluster.map(|cluster| cluster.node_rank)).or(pod_index);
         let physical = physical_position(found, devices, size);
         let per_slice = devices.slice_hosts();
@@ -174,7 +175,8 @@ impl Meeting {
         let mut master_name = None;
         let backend = if name == "etcd" {
             let endpoints = flags.rdzv_endpoint.as_deref().unwrap_or("127.0.0.1");
-            let password = read_secret(conf.etcd.password_file.as_deref(), env, "TPU_DIST_ETCD_PASSWORD")?;
+            let password =
+                read_secret(conf.etcd.password_file.as_deref(), env, vars::TPU_DIST_ETCD_PASSWORD)?;
             Backend::Etcd(Box::new(EtcdAccess::new(endpoints, &conf, password)?))
         } else {
             let mut endpoint = endpoint(flags, env, name, cluster, size)?;
@@ -263,12 +265,15 @@ fn endpoint(
         _ if flags.standalone => Endpoint::parse("127.0.0.1", 0)?,
         (Some(text), _) => Endpoint::parse(text, usual_port).context("--rdzv-endpoint")?,
         (None, Some(cluster)) => {
-            let host =
-                flags.master_addr.as_deref().or(env.get("MASTER_ADDR")).or(cluster.first_host.as_deref());
+            let host = flags
+                .master_addr
+                .as_deref()
+                .or(env.text(vars::MASTER_ADDR))
+                .or(cluster.first_host.as_deref());
             let host = host.context(
                 "the job's first host is unknown: set MEGASCALE_COORDINATOR_ADDRESS or --master-addr",
             )?;
-            let port = flags.master_port.or(env.number("MASTER_PORT")?).or(cluster.port);
+            let port = flags.master_port.or(env.get(vars::MASTER_PORT)?).or(cluster.port);
             Endpoint::parse(host, port.unwrap_or(usual_port))?
         }
         (None, None) => {

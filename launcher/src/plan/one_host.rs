@@ -1,10 +1,11 @@
 //! When a job stays on this host: always if its command line says so, and never by accident.
 
 use anyhow::{Result, bail};
+use tpu_dist_settings::{Env, vars};
 
 use super::devices::declared_slice;
 use super::meeting::Size;
-use crate::discovery::{Discovered, Env, SliceFacts, platform_cluster};
+use crate::discovery::{Discovered, SliceFacts, platform_cluster};
 use crate::endpoint::Endpoint;
 use crate::flags::Flags;
 use crate::text::count;
@@ -31,7 +32,7 @@ pub fn read(flags: &Flags, env: &Env, notes: &mut Vec<String>) -> OneHost {
     let cluster = platform_cluster(env);
     let on_one_machine = cluster.as_ref().is_some_and(|cluster| cluster.is_on_loopback());
     let Some((flag, place)) = meeting_place(flags) else { return OneHost::No };
-    let node_rank = flags.node_rank.or(env.number("NODE_RANK").ok().flatten().filter(|_| place.port != 0));
+    let node_rank = flags.node_rank.or(env.get(vars::NODE_RANK).ok().flatten().filter(|_| place.port != 0));
     let is_private = place.port == 0 || place.is_loopback() && !on_one_machine;
     if !is_private || node_rank.is_some_and(|rank| rank > 0) {
         return OneHost::No;
@@ -70,14 +71,14 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
         None if listed == 0 => "nothing names the others".to_owned(),
         None => format!("the job would have no other, with {} listed", count(listed, "host")),
     };
-    if let Some(slices) = env.number::<u32>("MEGASCALE_NUM_SLICES")?.filter(|&slices| slices > 1) {
+    if let Some(slices) = env.get(vars::MEGASCALE_NUM_SLICES)?.filter(|&slices| slices > 1) {
         bail!(
             "this host is in one of {slices} slices (MEGASCALE_NUM_SLICES), and {no_list}: \
              set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID, {HOW_TO_ASK}"
         );
     }
     // The core's own helper sets TORCH_TPU_TOPOLOGY to one host's shape, which must not hide the platform's.
-    let slice = SliceFacts { shape: env.get("TPU_TOPOLOGY").map(str::to_owned), ..found.slice.clone() };
+    let slice = SliceFacts { shape: env.text(vars::TPU_TOPOLOGY).map(str::to_owned), ..found.slice.clone() };
     let platforms =
         declared_slice(&Discovered { chips: found.chips.clone(), slice, ..Discovered::default() });
     match [declared_slice(found)?, platforms.ok().flatten()]

@@ -5,9 +5,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tpu_dist_settings::{Env, vars};
 
 use crate::VirtualSlice;
-use crate::discovery::Env;
+use crate::discovery;
 use crate::process::helper;
 
 const FOR_TPUS: &str = r#"pip install "tpu-dist[tpu]""#;
@@ -28,7 +29,7 @@ const FIND_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether this host has TPUs that torch-tpu can use.
 pub fn has_tpus() -> bool {
-    Env::of_process().has_tpus()
+    discovery::has_tpus(&Env::of_process())
 }
 
 /// The command that installs what `tpu` tensors need on this host.
@@ -61,7 +62,7 @@ pub fn find_virtual_slice(python: Option<&Path>) -> Result<VirtualSlice> {
 
 /// Fails if workers on real TPUs would find no libtpu. `python` is theirs, where that is known.
 pub fn require_libtpu(python: Option<&Path>, env: &Env) -> Result<()> {
-    if let Some(library) = env.get("TPU_LIBRARY_PATH") {
+    if let Some(library) = env.text(vars::TPU_LIBRARY_PATH) {
         // The loader searches for a bare name.
         ensure!(
             !library.contains('/') || Path::new(library).is_file(),

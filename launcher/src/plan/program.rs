@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use nix::libc;
 use nix::unistd::{AccessFlags, access};
+use tpu_dist_settings::{Env, vars};
 
-use crate::discovery::Env;
 use crate::flags::Flags;
 
 const RUN_PATH: &str = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
@@ -72,7 +72,7 @@ impl Program {
 }
 
 fn interpreter(env: &Env) -> Result<PathBuf> {
-    if let Some(chosen) = env.get("PYTHON_EXEC") {
+    if let Some(chosen) = env.text(vars::PYTHON_EXEC) {
         let found = find_executable(chosen.as_ref(), env);
         return found.with_context(|| format!("PYTHON_EXEC={chosen} is not an executable file"));
     }
@@ -106,6 +106,6 @@ fn find_executable(name: &OsStr, env: &Env) -> Option<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Some(PathBuf::from(name)).filter(|path| is_executable(path));
     }
-    let folders = std::env::split_paths(env.get("PATH").unwrap_or("/usr/bin:/bin"));
+    let folders = std::env::split_paths(env.text(vars::PATH).unwrap_or("/usr/bin:/bin"));
     folders.map(|folder| folder.join(name)).find(|path| is_executable(path))
 }

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs::UTF_8;
-
-use crate::discovery::Env;
+use tpu_dist_settings::form::Text;
+use tpu_dist_settings::{Env, Setting, vars};
 
 const MAX_SECRET_BYTES: usize = 64 << 10;
 /// Whoever can connect may test guesses offline, so a short token protects nothing.
@@ -20,8 +20,8 @@ pub struct JobKey {
 
 impl JobKey {
     pub fn read(file: Option<&Path>, env: &Env) -> Result<Self> {
-        let file = file.or(env.get("TPU_DIST_TOKEN_FILE").map(Path::new));
-        let token = read_secret(file, env, "TPU_DIST_TOKEN")?;
+        let file = file.or(env.path(vars::TPU_DIST_TOKEN_FILE));
+        let token = read_secret(file, env, vars::TPU_DIST_TOKEN)?;
         ensure!(
             token.as_ref().is_none_or(|token| token.len() >= MIN_TOKEN_BYTES),
             "the job token has fewer than {MIN_TOKEN_BYTES} characters: make one with `openssl rand -hex 32`"
@@ -43,8 +43,8 @@ impl JobKey {
 }
 
 /// The secret in `file`, or else in `variable`, without the white space and marks that editors add.
-pub fn read_secret(file: Option<&Path>, env: &Env, variable: &str) -> Result<Option<Vec<u8>>> {
-    let Some(file) = file else { return Ok(env.get(variable).map(|text| text.trim().into())) };
+pub fn read_secret(file: Option<&Path>, env: &Env, variable: Setting<Text>) -> Result<Option<Vec<u8>>> {
+    let Some(file) = file else { return Ok(env.get(variable)?.map(String::into_bytes)) };
     let bytes = crate::text::read_bounded(file, MAX_SECRET_BYTES)
         .with_context(|| format!("cannot read {}", file.display()))?;
     let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
@@ -70,7 +70,7 @@ mod tests {
         let read = |bytes: &[u8]| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, bytes).unwrap();
-            read_secret(Some(file.path()), &Env::default(), "UNSET").unwrap().unwrap()
+            read_secret(Some(file.path()), &Env::default(), vars::TPU_DIST_TOKEN).unwrap().unwrap()
         };
         let saved = "\u{feff}pässword\r\n";
         let little: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use tpu_dist_settings::{Env, vars};
 use tpu_dist_topology::{Slice, Topology};
 
 use super::meeting::Size;
 use super::{Devices, Plan};
-use crate::discovery::Env;
 use crate::endpoint::Endpoint;
 use crate::rendezvous::Assignment;
 use crate::tpu_env::MEGASCALE_PORT;
@@ -41,7 +41,7 @@ fn keeps_users_variables(devices: &Devices, size: Size) -> bool {
 pub(super) fn note_megascale_port(env: &Env, devices: &Devices, size: Size, notes: &mut Vec<String>) {
     let is_used =
         devices.slice.is_some() && size.max > devices.slice_hosts() && keeps_users_variables(devices, size);
-    let address = env.get("MEGASCALE_COORDINATOR_ADDRESS").filter(|_| is_used);
+    let address = env.text(vars::MEGASCALE_COORDINATOR_ADDRESS).filter(|_| is_used);
     if let Some(Ok(Endpoint { port, .. })) = address.map(|address| Endpoint::parse(address, MEGASCALE_PORT))
         && port != MEGASCALE_PORT
     {
@@ -80,19 +80,19 @@ impl Plan {
         set("TORCHELASTIC_ERROR_FILE", &paths.of_rank(local_rank, "error.json").unwrap_or_default());
         set("TPU_DIST_FLIGHT_DIR", &paths.flight);
         set("TPU_DIST_JOB_SECRET", &self.meeting.key.derive("attempt", &at.nonce).to_hex().as_str());
-        if self.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING").is_none() {
+        if !self.env.is_set(vars::TORCH_NCCL_ASYNC_ERROR_HANDLING) {
             set("TORCH_NCCL_ASYNC_ERROR_HANDLING", &"1");
         }
-        if self.devices.workers > 1 && self.env.get("OMP_NUM_THREADS").is_none() {
+        if self.devices.workers > 1 && !self.env.is_set(vars::OMP_NUM_THREADS) {
             set("OMP_NUM_THREADS", &"1");
         }
         // Once torch has loaded torch-tpu, even an optimizer's step on CPU tensors starts the device.
-        if self.devices.shuns_tpus && self.env.get("TORCH_DEVICE_BACKEND_AUTOLOAD").is_none() {
+        if self.devices.shuns_tpus && !self.env.is_set(vars::TORCH_DEVICE_BACKEND_AUTOLOAD) {
             set("TORCH_DEVICE_BACKEND_AUTOLOAD", &"0");
         }
         if self.virtual_local_rank {
-            let hip = self.env.get("HIP_VISIBLE_DEVICES").is_some();
-            let name = if hip { "HIP_VISIBLE_DEVICES" } else { "CUDA_VISIBLE_DEVICES" };
+            let hip = self.env.is_set(vars::HIP_VISIBLE_DEVICES);
+            let name = if hip { vars::HIP_VISIBLE_DEVICES } else { vars::CUDA_VISIBLE_DEVICES };
             let gpu = match self.env.list(name) {
                 gpus if gpus.is_empty() => local_rank.to_string(),
                 gpus => gpus
@@ -100,7 +100,7 @@ impl Plan {
                     .cloned()
                     .with_context(|| format!("{name} names no GPU for local rank {local_rank}"))?,
             };
-            set(name, &gpu);
+            set(name.name, &gpu);
             set("CUDA_VISIBLE_DEVICES", &gpu);
         }
         changes.insert("TPU_DIST_ADDR", (at.hosts > 1).then(|| at.addr.to_string().into()));
@@ -131,14 +131,21 @@ impl Plan {
             topology: Topology::new(slice, at.world_size / slice.device_count())?,
             slice_hosts: &slice_hosts,
             first_host: &at.first_host,
-            base_port: self.env.number("TORCH_TPU_BASE_PORT")?.unwrap_or(DEFAULT_BASE_PORT + offset),
+            base_port: self.env.get(vars::TORCH_TPU_BASE_PORT)?.unwrap_or(DEFAULT_BASE_PORT + offset),
             virtual_slice: devices.plugins.as_ref(),
         };
         let settled = keeps_users_variables(devices, self.meeting.size);
         for (name, value) in tpu_variables(&job, at.first_rank + local_rank)? {
-            let value = match (name, self.env.get(name).filter(|_| settled && value.is_some())) {
+            let value = match (
+                name,
+                self.env
+                    .given(name)
+                    .to_str()
+                    .map(str::trim)
+                    .filter(|theirs| !theirs.is_empty() && settled && value.is_some()),
+            ) {
                 ("TORCH_TPU_SLICEBUILDER_ADDRESSES", Some(_)) => {
-                    let theirs = self.env.list(name);
+                    let theirs = self.env.list(vars::TORCH_TPU_SLICEBUILDER_ADDRESSES);
                     // A host that runs alone would wait for the rest of a longer list.
                     if at.hosts == 1 && theirs.len() > slice_hosts.len() {
                         value
@@ -154,7 +161,7 @@ impl Plan {
             };
             changes.insert(name, value.map(OsString::from));
         }
-        if self.env.get("TORCH_TPU_XPROF_SESSION_ID").is_none() {
+        if !self.env.is_set(vars::TORCH_TPU_XPROF_SESSION_ID) {
             let session = at.nonce[..7].iter().fold(0u64, |id, &byte| id << 8 | u64::from(byte));
             changes.insert("TORCH_TPU_XPROF_SESSION_ID", Some(session.to_string().into()));
         }

@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
+use tpu_dist_settings::vars;
 
 use super::failure::examine;
 use super::spawn::spawn;
@@ -136,7 +137,7 @@ impl Attempt {
             }
         })
         .await;
-        if self.plan.env.get("TORCH_TPU_DEVICES_PER_HOST").is_some() {
+        if self.plan.env.is_set(vars::TORCH_TPU_DEVICES_PER_HOST) {
             // torch-tpu names its host-local store after the workers' parent, and never clears it.
             let _ = std::fs::remove_file(format!("/dev/shm/torch_tpu_pg_store_{}", Pid::this()));
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::{WorldRank, name_ranks};
 use tpu_dist_control_plane as control;
 use tpu_dist_fabric::{Endpoint, Join, Stall, Store, TICK};
+use tpu_dist_settings::{Env, vars};
 
 use crate::backoff::pause;
 use crate::diagnostics::credentials;
@@ -217,17 +218,14 @@ impl World {
 
     /// Joins the job that `tpurun` or `torchrun` started this process in.
     pub fn from_environment() -> Result<Self> {
-        fn read<T: std::str::FromStr>(name: &str) -> Result<T> {
-            let value = std::env::var(name).ok().and_then(|value| value.parse().ok());
-            value.ok_or_else(|| {
-                Error::Invalid(format!("{name} is missing or malformed; start the program with tpurun"))
-            })
-        }
+        let env = Env::of_process();
+        let unplaced = |error| Error::Invalid(format!("{error}; start the program with tpurun"));
         let settings = Settings::from_environment()?;
-        let join = Join::new(WorldRank(read("RANK")?), read("WORLD_SIZE")?).with_environment(None);
+        let rank = WorldRank(env.value(vars::RANK).map_err(unplaced)?);
+        let join = Join::new(rank, env.value(vars::WORLD_SIZE).map_err(unplaced)?).with_environment(None);
         let store = tpu_dist_store::Client::connect(
-            &read::<String>("MASTER_ADDR")?,
-            read("MASTER_PORT")?,
+            &env.value(vars::MASTER_ADDR).map_err(unplaced)?,
+            env.value(vars::MASTER_PORT).map_err(unplaced)?,
             settings.timeout,
         );
         let mut store =

@@ -2,14 +2,13 @@
 //!
 //! A rank that never starts the runtime tells nobody that it has gone, and may not even have imported torch.
 
+use std::fs;
 use std::ops::Range;
-use std::{env, fs};
 
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 use tpu_dist_collectives::WorldRank;
-
-use crate::job::number;
+use tpu_dist_settings::{Env, vars};
 
 /// The value of a variable as a process was started with it. The outer `None` means that it cannot be told.
 fn started_with(pid: u32, name: &str) -> Option<Option<String>> {
@@ -36,17 +35,18 @@ pub(crate) struct Siblings {
 impl Siblings {
     /// `None` unless a launcher such as tpurun started this rank, perhaps through a wrapper, and all of its host's.
     pub fn find(rank: WorldRank) -> Option<Self> {
-        let count = number("LOCAL_WORLD_SIZE").ok()??.max(1);
-        let (run, own) = (env::var("TORCHELASTIC_RUN_ID").ok()?, rank.to_string());
+        let env = Env::of_process();
+        let count = env.get(vars::LOCAL_WORLD_SIZE).ok()??.max(1);
+        let (run, own) = (env.given(vars::TORCHELASTIC_RUN_ID.name).to_str()?, rank.to_string());
         let is_this_rank = |pid| {
-            started_with(pid, "TORCHELASTIC_RUN_ID").flatten().as_ref() == Some(&run)
-                && started_with(pid, "RANK").flatten().as_ref() == Some(&own)
+            started_with(pid, vars::TORCHELASTIC_RUN_ID.name).flatten().as_deref() == Some(run)
+                && started_with(pid, vars::RANK.name).flatten().as_ref() == Some(&own)
         };
         let ancestors = std::iter::successors(Some(std::process::id()), |&pid| parent(pid));
         let worker = ancestors.take_while(|&pid| is_this_rank(pid)).last()?;
         let launcher = parent(worker)?;
         // A parent whose variables cannot be read may be one more wrapper.
-        started_with(launcher, "RANK")?;
+        started_with(launcher, vars::RANK.name)?;
         let first = rank.0 - rank.0 % count;
         Some(Self { launcher, ranks: first..first + count })
     }
@@ -68,7 +68,7 @@ impl Siblings {
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let mut alive = Vec::new();
         for pid in pids.filter(|&pid| parent(pid) == Some(self.launcher)) {
-            alive.extend(started_with(pid, "RANK")?.and_then(|rank| rank.parse::<u32>().ok()));
+            alive.extend(started_with(pid, vars::RANK.name)?.and_then(|rank| rank.parse::<u32>().ok()));
         }
         Some(alive)
     }

@@ -177,9 +177,9 @@ fn a_signal_ends_the_start_and_then_reaches_its_handler() {
 fn bad_variables_are_named() {
     on_processes("v5e:1x1", &[], |_| {
         for (name, value, reason) in [
-            ("TPU_DIST_VIRTUAL_STRICT", "yes", "must be 0 or 1, not \"yes\""),
+            ("TPU_DIST_VIRTUAL_STRICT", "maybe", "must be 0 or 1, not \"maybe\""),
             ("TPU_DIST_VIRTUAL_ORDER", "reverse", "must be `rank` or a whole number"),
-            ("TPU_DIST_VIRTUAL_START_TIMEOUT", "-1", "must be a whole number"),
+            ("TPU_DIST_VIRTUAL_START_TIMEOUT", "-1", "must be seconds, from 0 to"),
             ("TPU_DIST_VIRTUAL_FAULT", "rank=0", "must be one of `stall`"),
             ("TPU_DIST_VIRTUAL_FAULT", "rank=1,fail", "names rank 1"),
         ] {
