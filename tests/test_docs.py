@@ -65,3 +65,10 @@ def test_the_first_program_prints_what_the_page_says(ranks):
     text = page("getting-started.md")
     program, said = re.search(r"```python\n(.*?)```.*each prints (\S+)", text, re.DOTALL).groups()
     assert ranks.run(printed_by, program) == [f"{said}\n"] * 4
+
+
+def test_the_recipes_ask_for_cpus_and_keep_a_failed_pod():
+    text = page("clusters.md")
+    assert re.search(r"^srun --cpus-per-task=\d\d+ tpurun", text, re.MULTILINE)
+    pod = re.search(r"^          template:\n            spec:\n((?: {14}.*\n)+)", text, re.MULTILINE)[1]
+    assert re.search(r"^ {14}restartPolicy: Never\b", pod, re.MULTILINE)

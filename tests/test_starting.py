@@ -103,12 +103,23 @@ def test_the_ranks_of_a_tpu_host_get_tpuruns_variables(tmp_path, monkeypatch):
     with contextlib.closing(Lab(tmp_path)) as lab:
         lab.fake_chips("0x0063", 4)
     monkeypatch.setenv("TPU_DIST_SYSROOT", str(tmp_path / "root"))
-    ours = {name: value for name, value in variables(2, 4, True, None) if value is not None}
-    addresses = ",".join(f"localhost:{port}" for port in range(8070, 8074))
-    assert ours == {"TORCH_TPU_TOPOLOGY": "2,2,1", "TORCH_TPU_SLICEBUILDER_ADDRESSES": addresses}
-    assert variables(1, 2, True, None) == variables(2, 4, False, None) == []
+    monkeypatch.setenv("TORCH_TPU_BASE_PORT", " 9000\n")
+    monkeypatch.setenv("MASTER_PORT", "1234")
+    assert {name: value for name, value in variables(2, 4, True).items() if value is not None} == {
+        "RANK": "2",
+        "WORLD_SIZE": "4",
+        "LOCAL_RANK": "2",
+        "LOCAL_WORLD_SIZE": "4",
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": "localhost",
+        "MASTER_PORT": "1234",
+        "TORCH_TPU_TOPOLOGY": "2,2,1",
+        "TORCH_TPU_SLICEBUILDER_ADDRESSES": ",".join(f"localhost:{port}" for port in range(9000, 9004)),
+    }
+    assert variables(1, 2, True) == variables(2, 4, False) == {}
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", "1")
-    assert variables(2, 4, True, None) == []
+    assert variables(2, 4, True) == {}
 
 
 USERS_TESTS = """

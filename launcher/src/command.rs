@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::CommandFactory;
 use tpu_dist_settings::{Env, vars};
 
@@ -40,7 +40,10 @@ fn launch() -> Result<i32> {
         flags.virtual_slice = Some(slice.to_owned());
         flags.slices = flags.slices.or(env.get(vars::TPU_DIST_VIRTUAL_SLICES)?);
     }
-    let plan = Plan::new(&flags, env)?;
+    let plan = Plan::new(&flags, env).map_err(|error| match flags.variables.is_empty() {
+        true => error,
+        false => anyhow!("{error:#} (with flags from {})", flags.variables.join(", ")),
+    })?;
     for note in &plan.notes {
         let _ = writeln!(std::io::stderr(), "tpurun: {note}");
     }

@@ -2,7 +2,10 @@
 
 mod chips;
 mod cloud;
+mod cluster;
+mod containers;
 mod metadata;
+mod slice_facts;
 mod slurm;
 mod sysfs;
 
@@ -10,40 +13,15 @@ use anyhow::Result;
 use tpu_dist_settings::{Env, vars};
 
 pub use chips::{Chip, find as find_chips, holders};
-pub use cloud::SliceFacts;
+pub use cluster::Cluster;
+pub use slice_facts::SliceFacts;
 pub use sysfs::sysroot;
 
-use crate::endpoint::Endpoint;
 use crate::text::count;
 
 /// Whether this host has TPUs that torch-tpu can use.
 pub fn has_tpus(env: &Env) -> bool {
     !find_chips(&sysroot(env)).0.is_empty()
-}
-
-/// The hosts that a platform started together.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Cluster {
-    pub platform: &'static str,
-    pub hosts: u32,
-    pub node_rank: u32,
-    /// The host of node rank 0, if the platform names it.
-    pub first_host: Option<String>,
-    /// A port and a name that no other job on these hosts uses.
-    pub port: Option<u16>,
-    pub run_id: Option<String>,
-    /// Host names by node rank, as far as they are known.
-    pub names: Vec<String>,
-    /// Why these hosts cannot form one job, which matters only if the flags leave the layout to us.
-    pub unusable: Option<String>,
-}
-
-impl Cluster {
-    /// Whether the platform itself puts the first host on loopback, so that all are one machine.
-    pub fn is_on_loopback(&self) -> bool {
-        let first = self.first_host.as_deref().and_then(|host| Endpoint::parse(host, 0).ok());
-        first.is_some_and(|first| first.is_loopback())
-    }
 }
 
 #[derive(Debug, Default)]
@@ -105,7 +83,8 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
         }
     }
     let cloud;
-    (found.slice, cloud) = cloud::read(&facts, platform)?;
+    (found.slice, cloud) =
+        cloud::read(&facts, platform, if scope.slice { shared_chips(env, &found.chips) } else { &[] })?;
     if scope.other_hosts {
         found.cluster = slurm::read(env)?.or(cloud);
     }
@@ -114,5 +93,13 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
 
 /// The hosts that the variables alone describe, if they can be read.
 pub fn platform_cluster(env: &Env) -> Option<Cluster> {
-    slurm::read(env).ok()?.or_else(|| cloud::read(env, cloud::platform(env)).ok()?.1)
+    let (chips, _) = find_chips(&sysroot(env));
+    slurm::read(env)
+        .ok()?
+        .or_else(|| cloud::read(env, cloud::platform(env), shared_chips(env, &chips)).ok()?.1)
+}
+
+/// `chips`, if this may be one of several containers on their host. A TPU VM's metadata numbers only hosts.
+fn shared_chips<'a>(env: &Env, chips: &'a [Chip]) -> &'a [Chip] {
+    if env.is_set(vars::TPU_WORKER_ID) || env.is_set(vars::TPU_PROCESS_PORT) { chips } else { &[] }
 }

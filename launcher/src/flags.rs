@@ -1,12 +1,13 @@
 //! The command line: torchrun's flags, read as argparse reads them, and a few of our own.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use clap::builder::BoolishValueParser;
+use anyhow::{Context, Result, bail, ensure};
+use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
 use tpu_dist_settings::Env;
+use tpu_dist_settings::form::{Form, Switch};
 
 /// Run a PyTorch program once per device, on one host or many.
 ///
@@ -145,6 +146,9 @@ pub struct Flags {
     /// The script and its arguments.
     #[arg(skip)]
     pub program: Vec<OsString>,
+    /// The `PET_` variables that stand for flags.
+    #[arg(skip)]
+    pub variables: Vec<String>,
 }
 
 /// Which CPUs a worker gets.
@@ -160,38 +164,90 @@ pub enum BindingMode {
     CoreComplex,
 }
 
-impl Flags {
-    /// Reads the arguments after the program's name. Exits for `--help` and for what clap refuses.
-    pub fn read(arguments: Vec<OsString>, env: &Env) -> Result<Self> {
-        let command = Self::command().mut_args(|flag| {
-            let variable =
-                format!("PET_{}", flag.get_long().unwrap_or_default().replace('-', "_").to_uppercase());
-            // Schedulers often export these empty.
-            if env.given(&variable).is_empty() {
-                return flag;
-            }
-            let switch = !flag.get_action().takes_values();
-            let flag = flag.env(variable);
-            if switch { flag.value_parser(BoolishValueParser::new()) } else { flag }
+/// White space is part of these flags' values. Around any other it is ignored.
+const VERBATIM: [&str; 4] =
+    ["role", "log-line-prefix-template", "duplicate-stdout-filters", "duplicate-stderr-filters"];
+
+/// One flag, as clap is to see it.
+struct Word<'a> {
+    /// Its full name, if it is one of ours.
+    long: Option<&'a str>,
+    /// Nothing, if its value is empty: that puts the flag back to its default.
+    text: Option<OsString>,
+}
+
+impl<'a> Word<'a> {
+    fn new(flag: &'a clap::Arg, value: Option<&OsStr>) -> Self {
+        let long = flag.get_long().unwrap_or_default();
+        let value = value.map(|value| match value.to_str() {
+            Some(text) if !VERBATIM.contains(&long) => text.trim().as_ref(),
+            _ => value,
         });
-        let (ours, program) = split(&command, arguments)?;
-        let mut flags = Self::from_arg_matches(&command.get_matches_from(ours))?;
-        flags.program = program;
-        for text in [
-            &mut flags.rdzv_endpoint,
-            &mut flags.local_addr,
-            &mut flags.local_ranks_filter,
-            &mut flags.log_line_prefix_template,
-        ] {
-            text.take_if(|text| text.is_empty());
-        }
-        Ok(flags)
+        let mut text = OsString::from(format!("--{long}"));
+        text.extend(value.into_iter().flat_map(|value| ["=".as_ref(), value]));
+        Self { long: Some(long), text: value.is_none_or(|value| !value.is_empty()).then_some(text) }
     }
 }
 
-/// Separates our flags from the script and its arguments, and gives each flag its full dashed name.
-fn split(command: &clap::Command, arguments: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)> {
-    let mut ours = vec![OsString::from("tpurun")];
+impl Flags {
+    /// Reads the arguments after the program's name. Exits for `--help` and for what clap refuses.
+    pub fn read(arguments: Vec<OsString>, env: &Env) -> Result<Self> {
+        let command = Self::command();
+        let (typed, program) = split(&command, arguments)?;
+        let (mut words, mut variables) = (Vec::<Word>::new(), Vec::new());
+        for flag in
+            command.get_arguments().filter(|flag| typed.iter().all(|word| word.long != flag.get_long()))
+        {
+            let variable =
+                format!("PET_{}", flag.get_long().unwrap_or_default().replace('-', "_").to_uppercase());
+            if let Some(word) = from_variable(&command, flag, &variable, env)? {
+                words.push(word);
+                variables.push(variable);
+            }
+        }
+        for word in typed {
+            words.retain(|earlier| word.text.is_some() || earlier.long != word.long);
+            words.push(word);
+        }
+        let ours = ["tpurun".into()].into_iter().chain(words.into_iter().filter_map(|word| word.text));
+        Ok(Self { program, variables, ..Self::from_arg_matches(&command.clone().get_matches_from(ours))? })
+    }
+}
+
+/// The flag that `variable` stands for, unless that is empty, as schedulers often leave it, or off.
+fn from_variable<'a>(
+    command: &clap::Command,
+    flag: &'a clap::Arg,
+    variable: &str,
+    env: &Env,
+) -> Result<Option<Word<'a>>> {
+    let given = env.given(variable);
+    let text = given.to_string_lossy();
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    if !flag.get_action().takes_values() {
+        let is_on = Switch.parse(text.trim());
+        let is_on =
+            is_on.with_context(|| format!("{variable} must be {}, not {text:?}", Switch.expected()))?;
+        return Ok(is_on.then(|| Word::new(flag, None)));
+    }
+    let word = Word::new(flag, Some(given));
+    let alone = command.clone().try_get_matches_from(["tpurun".into()].into_iter().chain(word.text.clone()));
+    ensure!(
+        !alone.is_err_and(|error| matches!(
+            error.kind(),
+            ErrorKind::InvalidValue | ErrorKind::ValueValidation | ErrorKind::InvalidUtf8
+        )),
+        "{variable}={text:?} is not a value of --{}: see tpurun --help",
+        word.long.unwrap_or_default()
+    );
+    Ok(Some(word))
+}
+
+/// Separates our flags from the script and its arguments.
+fn split(command: &clap::Command, arguments: Vec<OsString>) -> Result<(Vec<Word<'_>>, Vec<OsString>)> {
+    let mut ours = Vec::new();
     let mut rest = arguments.into_iter().peekable();
     while let Some(word) = rest.next_if(|word| word.len() > 1 && word.as_encoded_bytes()[0] == b'-') {
         let text = word.to_str().unwrap_or_default();
@@ -211,16 +267,15 @@ fn split(command: &clap::Command, arguments: Vec<OsString>) -> Result<(Vec<OsStr
             }
         };
         let Some(flag) = flag else {
-            ours.push(word);
+            ours.push(Word { long: None, text: Some(word) });
             continue;
         };
-        let mut spelled = OsString::from(format!("--{}", flag.get_long().unwrap_or_default()));
         let is_value =
             |next: &OsString| flag.get_action().takes_values() && !next.as_encoded_bytes().starts_with(b"--");
-        if let Some(value) = attached.map(OsString::from).or_else(|| rest.next_if(is_value)) {
-            spelled.extend([OsString::from("="), value]);
-        }
-        ours.push(spelled);
+        ours.push(Word::new(
+            flag,
+            attached.map(OsString::from).or_else(|| rest.next_if(is_value)).as_deref(),
+        ));
     }
     let mut program: Vec<_> = rest.collect();
     // argparse swallows a "--" that comes straight after the script.

@@ -2,6 +2,7 @@
 
 mod binding;
 mod conf;
+mod cpus;
 mod describe;
 mod devices;
 mod logs;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::CommandFactory;
 use nix::sys::signal::Signal;
-use tpu_dist_settings::{Env, vars};
+use tpu_dist_settings::{Env, describe_unknown, unknown_names, vars};
 
 use self::one_host::OneHost;
 use crate::discovery::{Scope, discover};
@@ -59,6 +60,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(flags: &Flags, env: Env) -> Result<Self> {
         let mut notes = Vec::new();
+        notes.extend(unknown_names(&env).into_iter().map(describe_unknown));
         refuse_unsupported(flags, &env, &mut notes)?;
         let hostname = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let alone = one_host::read(flags, &env, &mut notes);
@@ -78,6 +80,8 @@ impl Plan {
         let logs = Logs::new(flags, &env)?;
         let program = Program::new(flags, &env)?;
         worker_env::note_megascale_port(&env, &devices, size, &mut notes);
+        // A dry run has this in its plan.
+        notes.extend(cpus::shortage(devices.workers, devices.is_virtual).filter(|_| !flags.dry_run));
         devices.check_ready(&env, &program, flags.dry_run, &mut notes)?;
         let grace = match &flags.shutdown_timeout {
             Some(text) => conf::seconds(text).context("--shutdown-timeout")?,

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tpu_dist_settings::{Env, vars};
+use tpu_dist_settings::{Env, describe_unknown, unknown_names, vars};
 pub use tpu_dist_settings::{Handshake, Subgroups, TransferSizes};
 
 use crate::error::Result;
@@ -21,7 +22,7 @@ pub trait Frontend: Send + Sync {
         false
     }
 
-    /// Tells the user of something that costs speed.
+    /// Tells the user of something that costs speed, or has no effect.
     fn warn(&self, message: &str) {
         tracing::warn!("{message}");
     }
@@ -63,6 +64,16 @@ impl Default for Settings {
 /// Whether the user has chosen a handshake, if only `off`.
 pub(crate) fn names_handshake() -> bool {
     Env::of_process().is_set(vars::TPU_DIST_HANDSHAKE)
+}
+
+/// Says which `TPU_DIST_` variables mean nothing, once for the process.
+pub(crate) fn warn_of_unknown_names(frontend: &dyn Frontend) {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if !SAID.swap(true, Ordering::Relaxed) {
+        for name in unknown_names(&Env::of_process()) {
+            frontend.warn(&describe_unknown(name));
+        }
+    }
 }
 
 /// As [`Settings::stuck_exit`].

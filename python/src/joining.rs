@@ -1,11 +1,18 @@
-//! The TPU variables of a rank that tpurun did not start.
+//! The variables of a rank that tpurun did not start.
+
+use std::collections::BTreeMap;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tpu_dist_launcher::{DEFAULT_BASE_PORT, TpuJob, slice_of_this_host, tpu_variables};
-use tpu_dist_topology::Topology;
+use tpu_dist_launcher::slice_of_this_host;
+use tpu_dist_settings::{Changes, Env, OneOf, Place, PlaceError, Tpus, VirtualSlice, rank_variables, vars};
+use tpu_dist_topology::{Slice, Topology};
 
 use crate::mesh::invalid;
+
+const TORCHRUNS_PORT: u16 = 29500;
+
+type Variables = BTreeMap<&'static str, Option<String>>;
 
 fn virtual_topology(name: &str, slices: u32, size: u32) -> PyResult<Topology> {
     let topology = Topology::new(name.parse().map_err(invalid)?, slices).map_err(invalid)?;
@@ -24,34 +31,67 @@ fn virtual_topology(name: &str, slices: u32, size: u32) -> PyResult<Topology> {
     )))
 }
 
-/// `virtual` is a slice's name and the number of slices. A job of one process needs no variables. On TPUs, there
-/// are none unless the job has one rank for each device of this host and no other: only tpurun finds more hosts.
+/// A job of one process needs no variables. On TPUs, there are none unless the job has one rank for each device of
+/// this host and no other: only tpurun finds more hosts.
 #[pyfunction]
-fn variables_without_tpurun(
-    rank: u32,
-    size: u32,
-    is_on_one_host: bool,
-    r#virtual: Option<(String, u32)>,
-) -> PyResult<Vec<(&'static str, Option<String>)>> {
-    let topology = match r#virtual {
+fn variables_without_tpurun(rank: u32, size: u32, is_on_loopback: bool) -> PyResult<Variables> {
+    let env = Env::of_process();
+    let is_on_one_host = is_on_loopback || env.get(vars::LOCAL_WORLD_SIZE) == Ok(Some(size));
+    let slice = match env.text(vars::TPU_DIST_VIRTUAL) {
         _ if size == 1 => None,
-        Some((name, slices)) => Some(virtual_topology(&name, slices, size)?),
-        None => slice_of_this_host()
-            .filter(|slice| is_on_one_host && slice.device_count() == size)
-            .and_then(|slice| Topology::new(slice, 1).ok()),
+        Some(name) => {
+            let slices = env.value(vars::TPU_DIST_VIRTUAL_SLICES).map_err(invalid)?;
+            Some(virtual_topology(name, slices, size)?.slice())
+        }
+        None => slice_of_this_host().filter(|slice| is_on_one_host && slice.device_count() == size),
     };
-    let Some(topology) = topology else { return Ok(Vec::new()) };
-    let slice_hosts = &vec!["localhost".to_owned(); topology.slice().device_count() as usize];
-    let job = TpuJob {
-        topology,
-        slice_hosts,
+    let Some(slice) = slice else { return Ok(Variables::new()) };
+    Ok(on_this_host(OneOf { index: rank, count: size }, slice, &env).map_err(invalid)?.0)
+}
+
+/// What another launcher has said of the rank's place is kept.
+fn on_this_host(rank: OneOf, slice: Slice, env: &Env) -> Result<Changes, PlaceError> {
+    // A job of one process may have spawned the ranks, and its place is not theirs.
+    let nothing = Env::default();
+    let given = if env.get(vars::WORLD_SIZE) == Ok(Some(1)) { &nothing } else { env };
+    let tpus = Tpus {
+        slice,
+        is_virtual: env.is_set(vars::TPU_DIST_VIRTUAL),
+        plugins: None,
+        slice_hosts: &vec!["localhost".to_owned(); slice.device_count() as usize],
         first_host: "localhost",
-        base_port: DEFAULT_BASE_PORT,
-        virtual_slice: None,
+        device: None,
+        port_offset: 0,
     };
-    tpu_variables(&job, rank).map_err(invalid)
+    let place = Place {
+        rank,
+        local: OneOf {
+            index: given.get(vars::LOCAL_RANK)?.unwrap_or(rank.index),
+            count: given.get(vars::LOCAL_WORLD_SIZE)?.unwrap_or(rank.count),
+        },
+        node: OneOf {
+            index: given.get(vars::GROUP_RANK)?.unwrap_or(0),
+            count: given.get(vars::GROUP_WORLD_SIZE)?.unwrap_or(1),
+        },
+        // The core insists on an address, which it does not use.
+        store_host: env.text(vars::MASTER_ADDR).unwrap_or("localhost"),
+        store_port: env.get(vars::MASTER_PORT)?.unwrap_or(TORCHRUNS_PORT),
+        address: None,
+        attempt: None,
+        tpus: Some(tpus),
+    };
+    rank_variables(&place, env)
+}
+
+/// What makes the core load the virtual slice in place of libtpu.
+#[pyfunction]
+fn virtual_slice_variables(plugin: String, engine: String) -> Variables {
+    let mut changes = Changes::default();
+    VirtualSlice { plugin, engine }.select(&mut changes);
+    changes.0
 }
 
 pub(crate) fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(virtual_slice_variables, module)?)?;
     module.add_function(wrap_pyfunction!(variables_without_tpurun, module)?)
 }

@@ -1,11 +1,12 @@
 //! Ranks and their variables for a launcher other than tpurun: `tpu_dist.ray`.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tpu_dist_launcher::{DEFAULT_BASE_PORT, TpuJob, VirtualSlice, tpu_variables};
-use tpu_dist_topology::{Slice, Topology};
+use tpu_dist_settings::{Attempt, Env, OneOf, Place, Tpus, VirtualSlice, vars};
+use tpu_dist_topology::Slice;
 
 use crate::mesh::invalid;
 
@@ -22,9 +23,11 @@ struct Location {
     /// The device that the scheduler gave the process.
     device: Option<u32>,
     address: String,
+    /// Those of the process's variables that [`inherited_names`] lists.
+    variables: BTreeMap<String, OsString>,
 }
 
-type Variables = Vec<(&'static str, Option<String>)>;
+type Variables = BTreeMap<&'static str, Option<String>>;
 
 #[derive(IntoPyObject)]
 struct SliceFacts {
@@ -111,54 +114,76 @@ fn check_whole_chips(slice: Slice, locations: &[Location]) -> Result<(), String>
     Ok(())
 }
 
+/// The variables of an actor that bear on what it is given.
+#[pyfunction]
+fn inherited_names() -> [&'static str; 2] {
+    [vars::TPU_DIST_ADDR.name, vars::TORCH_TPU_BASE_PORT.name]
+}
+
+/// Raises unless `locations`, in rank order, make a job.
+#[pyfunction]
+fn check_locations(name: &str, locations: Vec<Location>, is_virtual: bool) -> PyResult<()> {
+    check(name.parse().map_err(invalid)?, &locations, is_virtual).map_err(PyValueError::new_err)
+}
+
+/// The ranks must agree on the base port, so that of rank 0 holds for all, or else the driver's.
+fn inherited(own: &Location, first: &Location, driver: &Env) -> Env {
+    let port = vars::TORCH_TPU_BASE_PORT;
+    let firsts = Env::from_iter(first.variables.clone());
+    let mut env = Env::from_iter(own.variables.clone());
+    env.set(port.name, if firsts.is_set(port) { &firsts } else { driver }.given(port.name));
+    env
+}
+
 /// The variables of every rank, given the locations in rank order. `plugins` makes the slice virtual.
 #[pyfunction]
 fn rank_variables(
     name: &str,
     locations: Vec<Location>,
     plugins: Option<[String; 2]>,
+    store_port: u16,
+    secret: &str,
+    profile_session: u64,
 ) -> PyResult<Vec<Variables>> {
     let slice: Slice = name.parse().map_err(invalid)?;
     check(slice, &locations, plugins.is_some()).map_err(PyValueError::new_err)?;
     let size = slice.device_count() as usize;
-    let topology = Topology::new(slice, (locations.len() / size) as u32).map_err(invalid)?;
     let plugins = plugins.map(|[plugin, engine]| VirtualSlice { plugin, engine });
-    let hosts: Vec<_> = locations.chunk_by(|one, other| one.node == other.node).collect();
+    let nodes: Vec<_> = locations.chunk_by(|one, other| one.node == other.node).collect();
     let addresses: Vec<_> = locations.iter().map(|location| location.address.clone()).collect();
+    let one_of = |index: usize, count: usize| OneOf { index: index as u32, count: count as u32 };
+    let driver = Env::of_process();
 
     let mut ranks = Vec::new();
-    for (group_rank, host) in hosts.iter().enumerate() {
-        for (local_rank, location) in host.iter().enumerate() {
+    for (node_rank, node) in nodes.iter().enumerate() {
+        for (local_rank, location) in node.iter().enumerate() {
             let rank = ranks.len();
             let first = rank - rank % size;
-            let job = TpuJob {
-                topology,
+            let tpus = Tpus {
+                slice,
+                is_virtual: plugins.is_some(),
+                plugins: plugins.as_ref(),
                 slice_hosts: &addresses[first..first + size],
                 first_host: &addresses[0],
-                // Slices that share a host's devices must not share its ports.
-                base_port: DEFAULT_BASE_PORT + locations[first].device.unwrap_or(0) as u16,
-                virtual_slice: plugins.as_ref(),
+                device: location.device,
+                port_offset: locations[first].device.unwrap_or(0) as u16,
             };
-            let mut variables = tpu_variables(&job, rank as u32).map_err(invalid)?;
-            let numbers = [
-                ("RANK", rank),
-                ("LOCAL_RANK", local_rank),
-                ("GROUP_RANK", group_rank),
-                ("WORLD_SIZE", locations.len()),
-                ("LOCAL_WORLD_SIZE", host.len()),
-                ("GROUP_WORLD_SIZE", hosts.len()),
-            ];
-            variables.extend(numbers.map(|(name, number)| (name, Some(number.to_string()))));
-            variables.extend([
-                ("MASTER_ADDR", Some(addresses[0].clone())),
-                ("TPU_DIST_ADDR", (hosts.len() > 1).then(|| location.address.clone())),
-                // Without it, torch-tpu would take the device numbered LOCAL_RANK.
-                ("TPU_VISIBLE_DEVICES", location.device.map(|device| device.to_string())),
-                // Ray describes an actor's one chip as a slice of its own.
-                ("TPU_CHIPS_PER_HOST_BOUNDS", None),
-                ("TPU_HOST_BOUNDS", None),
-            ]);
-            ranks.push(variables);
+            let place = Place {
+                rank: one_of(rank, locations.len()),
+                local: one_of(local_rank, node.len()),
+                node: one_of(node_rank, nodes.len()),
+                store_host: &addresses[0],
+                store_port,
+                address: (nodes.len() > 1).then_some(&location.address),
+                attempt: Some(Attempt { secret, profile_session }),
+                tpus: Some(tpus),
+            };
+            let env = inherited(location, &locations[0], &driver);
+            let mut changes = tpu_dist_settings::rank_variables(&place, &env).map_err(invalid)?;
+            // Ray describes an actor's one chip as a slice of its own.
+            changes.unset(vars::TPU_CHIPS_PER_HOST_BOUNDS);
+            changes.unset(vars::TPU_HOST_BOUNDS);
+            ranks.push(changes.0);
         }
     }
     Ok(ranks)
@@ -167,5 +192,7 @@ fn rank_variables(
 pub(crate) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(describe_slice, module)?)?;
     module.add_function(wrap_pyfunction!(rank_order, module)?)?;
+    module.add_function(wrap_pyfunction!(inherited_names, module)?)?;
+    module.add_function(wrap_pyfunction!(check_locations, module)?)?;
     module.add_function(wrap_pyfunction!(rank_variables, module)?)
 }

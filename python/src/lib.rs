@@ -11,6 +11,7 @@ mod mesh;
 mod operands;
 mod resting;
 mod scalars;
+mod settings;
 mod site;
 mod store;
 mod tensors;
@@ -96,6 +97,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<device::Ragged>()?;
     module.add_class::<device::Permutation>()?;
     joining::register(module)?;
+    settings::register(module)?;
     launch::register(module)?;
     mesh::register(module)?;
     check::register(module)

@@ -3,7 +3,6 @@ core load, and imports no part of this package but `_environment`."""
 
 import contextlib
 import importlib.util
-import os
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -41,9 +40,11 @@ def activate() -> None:
 def _even_without_libtpu(core: ModuleType) -> Iterator[None]:
     """The core aborts as it loads unless it finds a PJRT plugin. With no virtual slice named, ours starts
     no device. A child must not inherit the variable, which it would take for the user's own libtpu."""
-    _environment.has_no_libtpu = not (os.environ.get("TPU_LIBRARY_PATH") or _environment.libtpu_package())
+    _environment.has_no_libtpu = not (
+        _environment.is_set("TPU_LIBRARY_PATH") or _environment.libtpu_package()
+    )
     if _environment.has_no_libtpu:
-        os.environ["TPU_LIBRARY_PATH"] = _environment.PLUGIN
+        _environment.set_variables({"TPU_LIBRARY_PATH": _environment.PLUGIN})
     # That file prints only "libtpu not found.". Replacing sys.stdout would also catch other threads, and
     # modules that keep it.
     vars(core)["print"] = lambda *_: None
@@ -52,7 +53,7 @@ def _even_without_libtpu(core: ModuleType) -> Iterator[None]:
     finally:
         vars(core).pop("print", None)
         if _environment.has_no_libtpu:
-            del os.environ["TPU_LIBRARY_PATH"]
+            _environment.set_variables({"TPU_LIBRARY_PATH": None})
 
 
 def _load_core(load: _environment.Load, core: ModuleType) -> None:
@@ -61,7 +62,7 @@ def _load_core(load: _environment.Load, core: ModuleType) -> None:
     _select_plugin()
     with _even_without_libtpu(core), _environment.quietly():
         load(core)
-    is_ours = any(map(os.environ.get, ("TPU_DIST_JOB_SECRET", "TPU_DIST_VIRTUAL", "RAY_RAYLET_PID")))
+    is_ours = any(map(_environment.is_set, ("TPU_DIST_JOB_SECRET", "TPU_DIST_VIRTUAL", "RAY_RAYLET_PID")))
     if is_ours or (_environment.has_no_libtpu and _environment.has_device()):
         activate()
 

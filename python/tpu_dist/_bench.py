@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpu_dist import _native
+from tpu_dist import _environment, _native
 from tpu_dist.cli._operations import COALESCED
 
 BATCHES = 11
@@ -142,10 +141,10 @@ def measure(problem: Problem, groups: dict[str, Any], seconds: float, mpich: boo
 
 
 def run(args: argparse.Namespace) -> int:
-    rank = int(os.environ.get("RANK") or os.environ["PMI_RANK"])
+    rank = _environment.required("RANK" if _environment.is_set("RANK") else "PMI_RANK")
     if args.tcp:
-        os.environ["MEGASCALE_SLICE_ID"] = str(rank)
-    if store := os.environ.get("TPU_DIST_BENCH_STORE"):
+        _environment.set_variables({"MEGASCALE_SLICE_ID": str(rank)})
+    if store := _environment.text("TPU_DIST_BENCH_STORE"):
         dist.init_process_group("tpu_dist", f"file://{store}", rank=rank, world_size=args.ranks)
     else:
         dist.init_process_group("tpu_dist")
@@ -159,9 +158,9 @@ def run(args: argparse.Namespace) -> int:
         if rank == 0:
             print(text)
 
-    failed, hosts = False, os.environ.get("GROUP_WORLD_SIZE", "1")
+    failed, hosts = False, _environment.number("GROUP_WORLD_SIZE") or 1
     for op, dtype in ((op, dtype) for op in args.ops for dtype in args.dtypes):
-        link = "TCP" if args.tcp else "one host" if hosts == "1" else f"{hosts} hosts"
+        link = "TCP" if args.tcp else "one host" if hosts == 1 else f"{hosts} hosts"
         show(f"\n# {op} {dtype} on {args.device}, {setting['ranks']} ranks, {link}, {_native.VECTOR_UNIT}")
         peers = "".join(f"{peer + ' us':>14}{'ratio':>8}" for peer in args.peers)
         show(f"#{'size':>9}{'time us':>12}{'bus GB/s':>10}{peers}{'copy GB/s':>11}  verified")

@@ -1,11 +1,14 @@
-"""What this process runs on, as far as that is known before the device starts. Every program that imports
-torch imports this, so it imports no other part of the package."""
+"""This process's variables, and what it runs on as far as that is known before the device starts.
+
+Variables are read by the rules of the table in `settings/`. Every program that imports torch imports this
+file, so it loads the extension only for a variable that is set, and no other part of the package.
+"""
 
 import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -44,9 +47,63 @@ class Watcher:
         return spec
 
 
-def set_variables(variables: Iterable[tuple[str, str | None]]) -> None:
+def _read(name: str) -> Any:
+    """`None` if the variable is unset. A bad value is a `ValueError` that names it."""
+    given = os.environ.get(name)
+    if not given:
+        return None
+    from tpu_dist import _native
+
+    return _native.parse_setting(name, given)
+
+
+def is_set(name: str) -> bool:
+    """Whether the variable has any value, good or bad."""
+    try:
+        return _read(name) is not None
+    except ValueError:
+        return True
+
+
+def text(name: str) -> str | None:
+    value: str | None = _read(name)
+    return value
+
+
+def number(name: str) -> int | None:
+    value: int | None = _read(name)
+    return value
+
+
+def number_if_any(name: str) -> int | None:
+    """For a name such as `RANK`, in a program that may mean something else by it."""
+    try:
+        return number(name)
+    except ValueError:
+        return None
+
+
+def required(name: str) -> Any:
+    """The value that was given, or else the table's default."""
+    from tpu_dist import _native
+
+    value = _read(name)
+    if value is None:
+        [default] = [row["default"] for row in _native.settings_table() if row["name"] == name]
+        value = _native.parse_setting(name, default or "")
+    if value is None:
+        raise ValueError(f"{name} is not set")
+    return value
+
+
+def variables() -> dict[str, str]:
+    """All of them exactly as given, to pass on."""
+    return dict(os.environ)
+
+
+def set_variables(changes: Mapping[str, str | None]) -> None:
     """`None` unsets one."""
-    for name, value in variables:
+    for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
         else:
@@ -54,7 +111,7 @@ def set_variables(variables: Iterable[tuple[str, str | None]]) -> None:
 
 
 def is_virtual() -> bool:
-    return bool(os.environ.get("TPU_DIST_VIRTUAL"))
+    return is_set("TPU_DIST_VIRTUAL")
 
 
 def has_device() -> bool:
@@ -79,7 +136,7 @@ def require_libtpu() -> None:
 
 
 def is_quiet() -> bool:
-    return is_virtual() and "TPU_DIST_VIRTUAL_VERBOSE" not in os.environ
+    return is_virtual() and not _read("TPU_DIST_VIRTUAL_VERBOSE")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from tpu_dist import _native
+from tpu_dist import _environment, _native
 
 
 class _Traffic(ctypes.Structure):
@@ -13,8 +13,9 @@ class _Traffic(ctypes.Structure):
 def _virtual_traffic() -> _Traffic:
     """What the virtual slice has sent for the device. It is a library of its own, with its own counts."""
     try:
-        read = ctypes.CDLL(os.environ["TPU_LIBRARY_PATH"], mode=os.RTLD_NOLOAD).tpu_dist_virtual_traffic
-    except (KeyError, OSError, AttributeError):
+        plugin = ctypes.CDLL(_environment.required("TPU_LIBRARY_PATH"), mode=os.RTLD_NOLOAD)
+        read = plugin.tpu_dist_virtual_traffic
+    except (ValueError, OSError, AttributeError):
         return _Traffic()
     read.restype = _Traffic
     traffic: _Traffic = read()

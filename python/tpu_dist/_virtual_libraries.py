@@ -27,13 +27,12 @@ def paths() -> tuple[str, str]:
     return _environment.PLUGIN, _find("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so")
 
 
-def variables() -> dict[str, str]:
+def variables() -> dict[str, str | None]:
     """What makes the core load the plugin in place of libtpu. It reads them as it is imported."""
-    plugin, engine = paths()
-    return {"TPU_LIBRARY_PATH": plugin, "TPU_DIST_VIRTUAL_ENGINE": engine, "TPU_SKIP_MDS_QUERY": "1"}
+    return _native.virtual_slice_variables(*paths())
 
 
 def select() -> None:
     """Sets those variables, unless a launcher has."""
-    if not {"TPU_LIBRARY_PATH", "TPU_DIST_VIRTUAL_ENGINE"} <= os.environ.keys():
-        os.environ.update(variables())
+    if not (_environment.is_set("TPU_LIBRARY_PATH") and _environment.is_set("TPU_DIST_VIRTUAL_ENGINE")):
+        _environment.set_variables(variables())

@@ -42,7 +42,7 @@ def store_host(store: dist.Store) -> str | None:
 def is_job(rank: int, size: int) -> bool:
     """Whether these are this process's rank and world size, by what its launcher has said."""
     return all(
-        os.environ.get(name, "").strip() == str(own) for name, own in (("RANK", rank), ("WORLD_SIZE", size))
+        _environment.number_if_any(name) == own for name, own in (("RANK", rank), ("WORLD_SIZE", size))
     )
 
 
@@ -82,8 +82,8 @@ class World:
     def start_runtime(self, group: _native.Group, store: dist.Store, timeout: timedelta) -> None:
         """Starts the device if these ranks are a TPU job, as the core's own group does. Every rank is here,
         so none waits in the runtime for another, and `DeviceMesh` finds its device chosen."""
-        is_tpu_job = os.environ.get("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _environment.has_device()
-        if self.spans_job and is_tpu_job and os.environ.get("WORLD_SIZE", "").strip() == str(self.size):
+        is_tpu_job = _environment.is_set("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _environment.has_device()
+        if self.spans_job and is_tpu_job and _environment.number_if_any("WORLD_SIZE") == self.size:
             from tpu_dist._core import seams, transfers
 
             def start() -> transfers.Transfers | None:
@@ -155,7 +155,7 @@ def _leave() -> None:
     """Finishes what is pending and says goodbye, so that the other ranks can tell an exit from a crash."""
     error, code = getattr(sys, "last_value", None), _exit_code.at_exit()
     for world in [world for world in _open if world._pid == os.getpid()]:
-        if error is not None and world is current and "TPU_DIST_FLIGHT_DIR" in os.environ:
+        if error is not None and world is current and _environment.is_set("TPU_DIST_FLIGHT_DIR"):
             # The user has an error to read already, and the full disk may be its cause.
             with contextlib.suppress(DistBackendError):
                 world.native.save_flight_record(None, f"{type(error).__name__}: {error}")

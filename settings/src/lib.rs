@@ -1,6 +1,7 @@
 //! Every environment variable that tpu-dist reads or sets, and the rules by which it is read.
 //!
 //! [`vars`] is the table. Each row is a [`Setting`], whose [`form`] gives its type. An [`Env`] holds the values.
+//! [`rank_variables`] goes the other way: it gives the variables of the rank at a [`Place`].
 //!
 //! ```
 //! use tpu_dist_settings::{Env, vars};
@@ -20,10 +21,14 @@ mod audit;
 mod choices;
 mod env;
 pub mod form;
+mod place;
 mod setting;
 pub mod vars;
 
-pub use audit::{check, unknown_names};
+pub use audit::{check, describe_unknown, unknown_names};
 pub use choices::{Handshake, Subgroups, TransferSizes};
 pub use env::Env;
+pub use place::{
+    Attempt, Changes, MEGASCALE_PORT, OneOf, Place, PlaceError, Tpus, VirtualSlice, rank_variables,
+};
 pub use setting::{Error, Row, Setting};

@@ -79,6 +79,8 @@ table! {
     TPU_DIST_ETCD_PASSWORD: Text;
     /// The folder that holds `sys`, `dev` and `proc`.
     TPU_DIST_SYSROOT: Text, default "/";
+    /// The unknown names that tpurun has reported, so that its workers need not.
+    TPU_DIST_REPORTED_NAMES: List;
 
     // The virtual slice.
 
@@ -253,6 +255,8 @@ table! {
     TPU_PROCESS_ADDRESSES: Text;
     /// A file with that list.
     TPU_PROCESS_ADDRESSES_PATH: Text;
+    /// This worker's port in that list.
+    TPU_PROCESS_PORT: Port;
     /// Set in every Kubernetes pod.
     KUBERNETES_SERVICE_HOST: Text;
     /// A pod's number in an Indexed Job.

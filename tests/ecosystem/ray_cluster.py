@@ -34,20 +34,18 @@ def scenario(function):
     return function
 
 
-def start_cluster():
+def add(cluster, name, worker, kind, shape, **options):
     """Ray labels a node from these variables. With all four set, it asks no metadata server."""
+    os.environ.update(TPU_NAME=name, TPU_WORKER_ID=str(worker), TPU_ACCELERATOR_TYPE=kind, TPU_TOPOLOGY=shape)
+    return cluster.add_node(object_store_memory=80 << 20, include_dashboard=False, **options)
+
+
+def start_cluster():
     cluster = Cluster()
-
-    def add(name, worker, kind, shape, **options):
-        os.environ.update(
-            TPU_NAME=name, TPU_WORKER_ID=str(worker), TPU_ACCELERATOR_TYPE=kind, TPU_TOPOLOGY=shape
-        )
-        cluster.add_node(object_store_memory=80 << 20, include_dashboard=False, **options)
-
-    add("head", 0, "v4-8", "2x2x1", num_cpus=2)
+    add(cluster, "head", 0, "v4-8", "2x2x1", num_cpus=2)
     for name, worker in [("b", 1), ("a", 1), ("b", 0), ("a", 0)]:
-        add(name, worker, "v5litepod-4", "2x2", num_cpus=0, resources={"TPU": 2})
-    add("lone", 0, "v6e-4", "2x2", num_cpus=0, resources={"TPU": 4})
+        add(cluster, name, worker, "v5litepod-4", "2x2", num_cpus=0, resources={"TPU": 2})
+    add(cluster, "lone", 0, "v6e-4", "2x2", num_cpus=0, resources={"TPU": 4})
     os.environ["RAY_ADDRESS"] = cluster.address
     ray.init(cluster.address)
     return cluster
@@ -133,6 +131,33 @@ def a_slice_placement_group_spans_two_slices():
             check_two_slices(group.run(whereabouts))
     finally:
         reservation.shutdown()
+
+
+@scenario
+def a_2x4_may_be_two_hosts_of_four():
+    nodes = [add(cluster, "c", worker, "v6e-8", "2x4", num_cpus=0, resources={"TPU": 4}) for worker in (1, 0)]
+    try:
+        with SliceGroup("v6e:2x4", init_process_group=False, timeout=100) as group:
+            ranks = group.run(whereabouts)
+    finally:
+        for node in nodes:
+            cluster.remove_node(node)
+    assert [rank["host"] + rank["LOCAL_RANK"] for rank in ranks] == [f"c{h}{n}" for h in "01" for n in "0123"]
+
+
+@scenario
+def a_users_base_port_and_address_are_kept():
+    own = {"env_vars": {"TORCH_TPU_BASE_PORT": " 9000", "TPU_DIST_ADDR": "127.0.0.9"}}
+    actors = [
+        on_host("a", 0, runtime_env=own),
+        on_host("a", 0, runtime_env=own),
+        on_host("a", 1),
+        on_host("a", 1),
+    ]
+    ranks = call(join(actors, SLICE, init_process_group=False), whereabouts)
+    assert [rank["TPU_DIST_ADDR"] for rank in ranks] == ["127.0.0.9"] * 2 + ["127.0.0.1"] * 2
+    ports = ",".join(f"127.0.0.1:{port}" for port in range(9000, 9004))
+    assert {rank["TORCH_TPU_SLICEBUILDER_ADDRESSES"] for rank in ranks} == {ports}
 
 
 @scenario

@@ -16,6 +16,7 @@ import pytest
 from .harness import PUPPET, TOKEN, TPURUN, column, free_port
 
 V4, V5P, V5E, V6E, TPU7X = "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"
+TPU8T, TPU8I = "0x007c", "0x0083"
 
 
 def plan(lab, flags="", **env):
@@ -43,6 +44,9 @@ def addresses(hosts, per_host=4, base=8070):
         (V5E, 1, "--nproc-per-node tpu", 1, "1,1,1"),
         (V6E, 8, "--nproc-per-node auto", 8, "2,4,1"),
         (TPU7X, 8, "", 8, "2,2,1,2"),
+        (TPU8T, 4, "", 4, "2,2,1"),
+        (TPU8I, 8, "", 8, "4,1,1,2"),
+        (TPU8I, 8, "--nproc-per-node 4", 4, "2,1,1,2"),
     ],
 )
 def test_a_tpu_host_needs_no_flags(lab, device, count, flags, workers, topology):
@@ -147,6 +151,34 @@ def test_a_gke_pod_knows_its_place(lab):
     has(plan(lab, "--standalone", **pod), WORLD_SIZE="4", TORCH_TPU_TOPOLOGY="2,2,1")
 
 
+@pytest.mark.parametrize(("device", "kind"), [(V5E, "v5litepod-8"), (V6E, "v6e-8")])
+def test_a_2x4_may_be_two_hosts_of_four(lab, device, kind):
+    lab.fake_chips(device, 4)
+    pod = {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": 1, "TPU_ACCELERATOR_TYPE": kind}
+    expected = {"TORCH_TPU_TOPOLOGY": "2,4,1", "TORCH_TPU_SLICEBUILDER_ADDRESSES": addresses("ab")}
+    has(plan(lab, **pod), RANK="4 5 6 7", LOCAL_RANK="0 1 2 3", WORLD_SIZE="8", **expected)
+
+
+def test_xpks_name_for_tpu7x_describes_the_slice(lab):
+    lab.fake_chips(TPU7X, 8)
+    pod = {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": 1, "TPU_ACCELERATOR_TYPE": "tpu7-16"}
+    has(plan(lab, **pod), WORLD_SIZE="16", TORCH_TPU_TOPOLOGY="2,2,2,2")
+
+
+def test_workers_that_outnumber_their_cpus_get_one_warning(lab):
+    one_cpu = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    job = lab.tpurun("--nproc-per-node 3", inside=one_cpu).finish()
+    assert job.err.count("3 workers share 1 CPU,") == 1 and "--cpus-per-task" in job.err
+    assert "3 workers share 1 CPU," in lab.tpurun("--dry-run --nproc-per-node 3", inside=one_cpu).finish().out
+    assert lab.tpurun("", inside=one_cpu).finish().err == ""
+    # A virtual slice is warned only of CPUs that its machine has, and keeps from it.
+    virtual = "--dry-run --virtual v5e:16x16", PUPPET
+    is_confined = int(plan(lab, "--nproc-per-node cpu")["WORLD_SIZE"]) < os.cpu_count()
+    for inside, is_warned in (one_cpu, os.cpu_count() > 1), ((), is_confined):
+        job = lab.tpurun(*virtual, inside=inside, env=lab.fake_virtual_slice())
+        assert ("256 workers share" in job.finish().out) == is_warned
+
+
 @pytest.mark.parametrize(
     "given", [{}, {"MEGASCALE_SLICE_ID": 2, "MEGASCALE_COORDINATOR_ADDRESS": "set-job-0-0.set"}]
 )
@@ -223,6 +255,7 @@ LOOPBACK_LINES = [
         ({"TPU_ACCELERATOR_TYPE": "v6e-16", "TORCH_TPU_TOPOLOGY": "2,2,1"}, "4 of the 16 devices"),
         ({"TPU_ACCELERATOR_TYPE": "v6e-4", "MEGASCALE_NUM_SLICES": 2}, "one of 2 slices"),
         ({"TPU_WORKER_ID": 2}, "worker 2 of a slice"),
+        ({"TPU_TOPOLOGY": "2x4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": 1}, "4 of the 8"),
         (
             {"TORCH_TPU_TOPOLOGY": "4,4,1", "TORCH_TPU_SLICEBUILDER_ADDRESSES": addresses("abcd")},
             "4 of the 16",
@@ -398,6 +431,12 @@ def test_metadata_is_asked_only_on_a_tpu_host(lab, metadata):
     lab.script("Google Compute Engine\n", "root/sys/class/dmi/id/product_name")
     plan(lab, **metadata.env | {"TPU_SKIP_MDS_QUERY": "FALSE "})
     assert metadata.asked
+
+
+def test_metadata_is_never_asked_through_a_proxy(lab, metadata):
+    lab.fake_chips(V5P, 4)
+    proxy = dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{free_port()}")
+    has(plan(lab, **metadata.env, **proxy), WORLD_SIZE="8")
 
 
 def test_passing_metadata_errors_are_retried(lab, metadata):

@@ -42,7 +42,12 @@ impl Generation {
 
     /// How many devices, and so ranks, one chip holds. The two cores of v4 and v5p act as one device.
     pub fn devices_per_chip(self) -> u32 {
-        if self == Self::Tpu7x { 2 } else { 1 }
+        if matches!(self, Self::Tpu7x | Self::Tpu8i) { 2 } else { 1 }
+    }
+
+    /// Whether GKE may split a host's chips among the containers of a pod, as it does from tpu7x on.
+    pub fn splits_hosts(self) -> bool {
+        matches!(self, Self::Tpu7x | Self::Tpu8t | Self::Tpu8i)
     }
 
     /// How many dimensions a shape of this generation has: 2 or 3.
@@ -74,7 +79,7 @@ impl Generation {
             Self::V5e => &["v5e", "v5litepod", "v5lite", "v5 lite"],
             Self::V5p => &["v5p", "v5"],
             Self::V6e => &["v6e", "v6 lite", "trillium"],
-            Self::Tpu7x => &["tpu7x", "7x", "v7x", "v7", "ironwood"],
+            Self::Tpu7x => &["tpu7x", "7x", "v7x", "7", "v7", "ironwood"],
             Self::Tpu8t => &["8t", "v8t"],
             Self::Tpu8i => &["8i", "v8i"],
         }

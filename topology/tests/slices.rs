@@ -41,6 +41,9 @@ fn names_have_one_canonical_form() {
         ("v4-2x2x4", "v4:2x2x4"),
         ("tpu8t:4x4x4", "8t:4x4x4"),
         ("8i-1152", "8i:4x8x36"),
+        ("tpu8i:4,1,1,2", "8i:4x1x1"),
+        ("tpu7-8", "tpu7x:2x2x1"),
+        ("TPU7:2x2x2", "tpu7x:2x2x2"),
     ] {
         let slice: Slice = typed.parse().unwrap_or_else(|error| panic!("{typed}: {error}"));
         assert_eq!(slice.to_string(), canonical);

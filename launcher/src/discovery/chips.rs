@@ -10,7 +10,7 @@ use super::sysfs::sysfs_attribute;
 
 const GOOGLE: &str = "0x1ae0";
 
-/// One TPU device that this process could open. A TPU7x chip shows as two.
+/// One TPU device that this process could open. A chip of tpu7x or 8i shows as two.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Chip {
     pub generation: Generation,
@@ -31,6 +31,8 @@ fn generation(function: &Path) -> Option<Generation> {
         "0x0063" => Some(Generation::V5e),
         "0x006f" => Some(Generation::V6e),
         "0x0076" => Some(Generation::Tpu7x),
+        "0x007c" => Some(Generation::Tpu8t),
+        "0x0083" => Some(Generation::Tpu8i),
         _ => None,
     }
 }

@@ -1,31 +1,18 @@
 //! The variables of a GKE pod. A TPU VM's metadata is put into the same form.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tpu_dist_settings::{Env, vars};
 
-use super::Cluster;
+use super::chips::Chip;
+use super::cluster::Cluster;
+use super::containers;
+use super::slice_facts::SliceFacts;
 use crate::endpoint::Endpoint;
 use crate::text::read_bounded;
 
 const MAX_ADDRESS_FILE_BYTES: usize = 1 << 20;
-
-/// What the platform says about this host's slice.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct SliceFacts {
-    /// A Cloud name such as `v5litepod-16`, or GKE's label for the generation.
-    pub accelerator_type: Option<String>,
-    /// A shape such as `4x4`.
-    pub shape: Option<String>,
-    /// The slice's hosts, by worker number.
-    pub hosts: Vec<String>,
-    pub worker: Option<u32>,
-    /// `TPU_WORKER_ID` itself. A pod's index may stand in for `worker`, but does not show that there is a slice.
-    pub declared_worker: Option<u32>,
-    pub slice_id: Option<u32>,
-}
 
 /// What to call the source of these variables.
 pub fn platform(env: &Env) -> &'static str {
@@ -36,46 +23,49 @@ pub fn platform(env: &Env) -> &'static str {
     }
 }
 
-/// The slice's hosts, by worker number. GKE lists them by name, or with libtpu's port, or both.
-fn hosts(env: &Env) -> Result<Vec<String>> {
-    let named = env.list(vars::TPU_WORKER_HOSTNAMES);
-    let (source, addresses) = match env.text(vars::TPU_PROCESS_ADDRESSES_PATH) {
-        Some(path) if named.len() > 1 && !Path::new(path).exists() => return Ok(named),
+/// The host and libtpu's port of each of the slice's workers, where GKE lists those.
+fn addresses(env: &Env) -> Result<Vec<Endpoint>> {
+    let (source, list) = match env.path(vars::TPU_PROCESS_ADDRESSES_PATH) {
+        Some(path) if env.list(vars::TPU_WORKER_HOSTNAMES).len() > 1 && !path.exists() => {
+            return Ok(Vec::new());
+        }
         Some(path) => {
-            let bytes = read_bounded(Path::new(path), MAX_ADDRESS_FILE_BYTES)
-                .with_context(|| format!("cannot read TPU_PROCESS_ADDRESSES_PATH={path}"))?;
-            ("TPU_PROCESS_ADDRESSES_PATH", String::from_utf8_lossy(&bytes).into_owned())
+            let bytes = read_bounded(path, MAX_ADDRESS_FILE_BYTES)
+                .with_context(|| format!("cannot read TPU_PROCESS_ADDRESSES_PATH={}", path.display()))?;
+            (vars::TPU_PROCESS_ADDRESSES_PATH, String::from_utf8_lossy(&bytes).into_owned())
         }
-        None => {
-            ("TPU_PROCESS_ADDRESSES", env.text(vars::TPU_PROCESS_ADDRESSES).unwrap_or_default().to_owned())
-        }
+        None => (vars::TPU_PROCESS_ADDRESSES, env.get(vars::TPU_PROCESS_ADDRESSES)?.unwrap_or_default()),
     };
-    let (mut seen, mut addressed) = (HashSet::new(), Vec::new());
-    for address in addresses.split([',', '\n']).filter(|address| !address.trim().is_empty()) {
-        let host = Endpoint::parse(address, 0).context(source)?.host;
-        if seen.insert(host.clone()) {
-            addressed.push(host);
-        }
-    }
-    Ok(if addressed.len() > named.len() { addressed } else { named })
+    let items = list.split([',', '\n']).filter(|address| !address.trim().is_empty());
+    items.map(|address| Endpoint::parse(address, 0).context(source)).collect()
+}
+
+/// The slice's hosts in order. GKE lists them by name, or in `addresses`, or both.
+fn hosts(env: &Env, addresses: &[Endpoint]) -> Vec<String> {
+    let (named, mut seen) = (env.list(vars::TPU_WORKER_HOSTNAMES), HashSet::new());
+    let addressed: Vec<_> =
+        addresses.iter().map(|address| &address.host).filter(|&host| seen.insert(host)).cloned().collect();
+    if addressed.len() > named.len() { addressed } else { named }
 }
 
 /// Whether the variables leave nothing to ask. A list of one host, such as `localhost`, may be only a default.
 pub fn describes_slice(env: &Env) -> Result<bool> {
-    Ok(match hosts(env)?.len() {
+    Ok(match hosts(env, &addresses(env)?).len() {
         0 => false,
         1 => env.is_set(vars::TPU_TOPOLOGY) || env.is_set(vars::TPU_ACCELERATOR_TYPE),
         _ => env.is_set(vars::TPU_WORKER_ID) || env.is_set(vars::JOB_COMPLETION_INDEX),
     })
 }
 
-pub fn read(env: &Env, platform: &'static str) -> Result<(SliceFacts, Option<Cluster>)> {
-    let hosts = hosts(env)?;
+/// `chips` are this host's, if its containers may share them.
+pub fn read(env: &Env, platform: &'static str, chips: &[Chip]) -> Result<(SliceFacts, Option<Cluster>)> {
+    let addresses = addresses(env)?;
+    let hosts = hosts(env, &addresses);
     let slices = env.value(vars::MEGASCALE_NUM_SLICES)?;
     let jobset = hosts.first().filter(|_| slices > 1).and_then(|name| jobset_place(name));
     let declared_worker = env.get(vars::TPU_WORKER_ID)?;
     let worker = declared_worker.or(env.get(vars::JOB_COMPLETION_INDEX)?);
-    let facts = SliceFacts {
+    let mut facts = SliceFacts {
         accelerator_type: env.text(vars::TPU_ACCELERATOR_TYPE).map(str::to_owned),
         shape: env.text(vars::TORCH_TPU_TOPOLOGY).or(env.text(vars::TPU_TOPOLOGY)).map(str::to_owned),
         worker: worker.or((hosts.len() == 1).then_some(0)),
@@ -83,6 +73,7 @@ pub fn read(env: &Env, platform: &'static str) -> Result<(SliceFacts, Option<Clu
         declared_worker,
         hosts,
     };
+    containers::split(&mut facts, &addresses, chips, env)?;
     let per_slice = facts.hosts.len() as u32;
     let total = per_slice.saturating_mul(slices);
     if total <= 1 {
@@ -116,7 +107,8 @@ fn node_rank(facts: &SliceFacts, slices: u32) -> Result<u32> {
     })?;
     ensure!(
         worker < hosts,
-        "this is TPU worker {worker}, but TPU_WORKER_HOSTNAMES or TPU_PROCESS_ADDRESSES lists only {hosts} hosts"
+        "this is TPU worker {worker}, but TPU_WORKER_HOSTNAMES or TPU_PROCESS_ADDRESSES lists only {hosts} hosts. \
+         If a host has several containers, TPU_PROCESS_ADDRESSES must list each"
     );
     if slices == 1 {
         return Ok(worker);

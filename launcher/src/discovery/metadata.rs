@@ -1,12 +1,11 @@
 //! A TPU VM's metadata server.
 
-use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use tpu_dist_settings::{Env, vars};
+use ureq::Agent;
 
 use super::sysfs::{sysfs_attribute, sysroot};
 use crate::endpoint::Endpoint;
@@ -14,16 +13,15 @@ use crate::text::{count, seconds};
 
 /// The server's fixed link-local address, which spares a DNS lookup.
 const SERVER: &str = "169.254.169.254";
-/// The server is on the hypervisor, and answers in milliseconds.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// For each step of a request. The server is on the hypervisor, and answers in milliseconds.
+const STEP_TIMEOUT: Duration = Duration::from_secs(2);
 /// As many as JAX makes.
 const MAX_ATTEMPTS: u32 = 6;
 /// Doubles after each failed attempt.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// An attribute is not asked for again after this long.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(8);
-const MAX_ANSWER_BYTES: usize = 1 << 20;
-const MAX_HEADERS: usize = 64;
+const MAX_ANSWER_BYTES: u64 = 1 << 20;
 
 /// Why one request failed.
 enum Failure {
@@ -32,14 +30,19 @@ enum Failure {
     Permanent(anyhow::Error),
 }
 
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Transient(match error.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                anyhow!("no answer within {}", seconds(REQUEST_TIMEOUT))
+impl From<ureq::Error> for Failure {
+    fn from(error: ureq::Error) -> Self {
+        use ureq::Error::{BodyExceedsLimit, ConnectionFailed, HostNotFound, Io, Timeout};
+        match error {
+            Timeout(_) => Self::Transient(anyhow!("no answer within {}", seconds(STEP_TIMEOUT))),
+            // An answer that is cut short is among these. Half of a list of hosts would read as a smaller slice.
+            Io(error) => Self::Transient(error.into()),
+            ConnectionFailed | HostNotFound => Self::Transient(error.into()),
+            BodyExceedsLimit(_) => {
+                Self::Permanent(anyhow!("the answer is larger than {MAX_ANSWER_BYTES} bytes"))
             }
-            _ => error.into(),
-        })
+            other => Self::Permanent(other.into()),
+        }
     }
 }
 
@@ -88,7 +91,7 @@ fn attribute(server: &Endpoint, name: &str) -> Result<Option<String>> {
     let (started, mut pause, mut attempts) = (Instant::now(), FIRST_PAUSE, 0);
     loop {
         attempts += 1;
-        match request(server, name).and_then(|answer| parse(&answer)) {
+        match request(server, name) {
             Ok(value) => return Ok(value),
             Err(Failure::Permanent(error)) => return Err(error),
             Err(Failure::Transient(error)) => {
@@ -102,46 +105,23 @@ fn attribute(server: &Endpoint, name: &str) -> Result<Option<String>> {
     }
 }
 
-fn request(server: &Endpoint, name: &str) -> Result<Vec<u8>, Failure> {
-    let deadline = Instant::now() + REQUEST_TIMEOUT;
-    let left = || {
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() { Err(io::Error::from(io::ErrorKind::TimedOut)) } else { Ok(left) }
-    };
-    let address = (server.host.as_str(), server.port).to_socket_addrs()?.next();
-    let address = address.ok_or_else(|| io::Error::other("it has no address"))?;
-    let mut stream = TcpStream::connect_timeout(&address, left()?)?;
-    // HTTP/1.0, so that the answer is not chunked and ends with the connection.
-    let path = format!("/computeMetadata/v1/instance/attributes/{name}");
-    let request = format!("GET {path} HTTP/1.0\r\nHost: {}\r\nMetadata-Flavor: Google\r\n\r\n", server.host);
-    stream.write_all(request.as_bytes())?;
-
-    let (mut answer, mut chunk) = (Vec::new(), [0; 8192]);
-    while answer.len() <= MAX_ANSWER_BYTES {
-        stream.set_read_timeout(Some(left()?))?;
-        match stream.read(&mut chunk)? {
-            0 => return Ok(answer),
-            length => answer.extend(&chunk[..length]),
+fn request(server: &Endpoint, name: &str) -> Result<Option<String>, Failure> {
+    // One limit for the whole request would look the name up in a thread, and tpurun has yet to fork.
+    let config = Agent::config_builder()
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .timeout_connect(Some(STEP_TIMEOUT))
+        .timeout_send_request(Some(STEP_TIMEOUT))
+        .timeout_recv_response(Some(STEP_TIMEOUT))
+        .timeout_recv_body(Some(STEP_TIMEOUT));
+    let url = format!("http://{server}/computeMetadata/v1/instance/attributes/{name}");
+    let mut answer = config.build().new_agent().get(url).header("Metadata-Flavor", "Google").call()?;
+    match answer.status().as_u16() {
+        200 => {
+            let body = answer.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
+            Ok(Some(String::from_utf8_lossy(&body).trim().to_owned()))
         }
-    }
-    Err(Failure::Permanent(anyhow!("the answer is larger than {MAX_ANSWER_BYTES} bytes")))
-}
-
-fn parse(answer: &[u8]) -> Result<Option<String>, Failure> {
-    // Half of a list of hosts would read as a smaller slice.
-    let cut_short = || Failure::Transient(anyhow!("the connection closed before the answer ended"));
-    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    let mut response = httparse::Response::new(&mut headers);
-    let body = match response.parse(answer) {
-        Ok(httparse::Status::Complete(head)) => &answer[head..],
-        Ok(httparse::Status::Partial) => return Err(cut_short()),
-        Err(error) => return Err(Failure::Permanent(anyhow!("the answer is not HTTP: {error}"))),
-    };
-    let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-    let length = length.and_then(|header| str::from_utf8(header.value).ok()?.trim().parse::<usize>().ok());
-    match response.code.unwrap_or_default() {
-        200 if length.is_some_and(|length| body.len() < length) => Err(cut_short()),
-        200 => Ok(Some(String::from_utf8_lossy(body).trim().to_owned())),
         404 => Ok(None),
         status @ (408 | 429 | 500..=599) => {
             Err(Failure::Transient(anyhow!("the answer has status {status}")))

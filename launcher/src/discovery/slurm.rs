@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use tpu_dist_settings::{Env, vars};
 
-use super::Cluster;
+use super::cluster::Cluster;
 use crate::rendezvous::MAX_HOSTS;
 
 const MAX_NAME_BYTES: usize = 255;

@@ -4,18 +4,19 @@ use std::fmt::Write;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
+use tpu_dist_settings::vars;
 
-use super::{AttemptPaths, Backend, Plan};
+use super::{AttemptPaths, Backend, Plan, cpus};
 use crate::rendezvous::{Assignment, Position};
 use crate::text::{count, seconds};
 
 /// Known only once the job runs.
 const UNSETTLED: [&str; 5] = [
-    "TPU_DIST_JOB_SECRET",
-    "TPU_DIST_FLIGHT_DIR",
-    "TPU_DIST_ADDR",
-    "TORCHELASTIC_ERROR_FILE",
-    "TORCH_TPU_XPROF_SESSION_ID",
+    vars::TPU_DIST_JOB_SECRET.name,
+    vars::TPU_DIST_FLIGHT_DIR.name,
+    vars::TPU_DIST_ADDR.name,
+    vars::TORCHELASTIC_ERROR_FILE.name,
+    vars::TORCH_TPU_XPROF_SESSION_ID.name,
 ];
 
 impl Plan {
@@ -41,11 +42,13 @@ impl Plan {
             _ => "ranks are given out when the hosts meet".to_owned(),
         };
         let source = meeting.platform.map(|platform| format!(" (from {platform})")).unwrap_or_default();
+        let shortage = cpus::shortage(self.devices.workers, self.devices.is_virtual);
+        let shortage = shortage.map(|warning| format!("; {warning}")).unwrap_or_default();
         let mut text = String::new();
         for (name, value) in [
             ("command", words.collect::<Vec<_>>().join(" ")),
             ("hosts", format!("{}{source}; {place}", meeting.size)),
-            ("workers", format!("{} on this host", self.devices.workers)),
+            ("workers", format!("{} on this host{shortage}", self.devices.workers)),
             ("devices", self.devices.summary()),
             (
                 "rendezvous",
@@ -62,7 +65,7 @@ impl Plan {
             let changes = self.worker_env(&at, &paths, local_rank)?.into_iter();
             let settled = changes.filter(|(name, _)| !UNSETTLED.contains(name));
             let line = |(name, value): (_, Option<std::ffi::OsString>)| match value?.to_string_lossy() {
-                port if name == "MASTER_PORT" && port == "0" => Some(format!("{name}=<free port>")),
+                port if name == vars::MASTER_PORT.name && port == "0" => Some(format!("{name}=<free port>")),
                 value => Some(format!("{name}={value}")),
             };
             workers.push(settled.filter_map(line).collect::<Vec<_>>());

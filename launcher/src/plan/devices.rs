@@ -1,13 +1,13 @@
 //! How many workers this host runs, and on which TPU devices.
 
 use anyhow::{Context, Result, bail, ensure};
-use tpu_dist_settings::{Env, vars};
+use tpu_dist_settings::{Env, OneOf, VirtualSlice, vars};
 use tpu_dist_topology::{Generation, Slice, Topology};
 
 use super::meeting::Size;
-use super::{Program, packages};
-use crate::VirtualSlice;
-use crate::discovery::{Chip, Discovered, SliceFacts, find_chips, has_tpus, holders, sysroot};
+use super::program::Program;
+use super::{cpus, packages};
+use crate::discovery::{Chip, Discovered, find_chips, has_tpus, holders, sysroot};
 use crate::flags::Flags;
 use crate::text::{count, list};
 
@@ -21,7 +21,7 @@ pub struct Devices {
     pub is_virtual: bool,
     /// The virtual slice's plugins, once `check_ready` has found them.
     pub plugins: Option<VirtualSlice>,
-    /// The devices that the user chose with `TPU_VISIBLE_DEVICES` or `TPU_VISIBLE_CHIPS`, by local rank.
+    /// The device of each local rank, if the user chose some or other containers have the rest.
     pub visible: Vec<u32>,
     /// The device of each local rank, on real hardware.
     pub chips: Vec<Chip>,
@@ -58,7 +58,7 @@ impl Devices {
                 flags.slices.is_none(),
                 "--slices needs --virtual; real slices are counted from --nnodes"
             );
-            let declared = if flags.no_tpu { None } else { declared_slice(found)? };
+            let declared = if flags.no_tpu { None } else { found.slice.declared(&found.chips)? };
             let asked = requested(flags, env, declared.is_some() || !found.chips.is_empty());
             let asked = asked.map_err(|error| match &found.unusable_chips {
                 Some(reason) => error.context(reason.clone()),
@@ -66,7 +66,18 @@ impl Devices {
             })?;
             devices.workers = asked.unwrap_or(1);
             if !found.chips.is_empty() {
-                devices.choose_chips(env, &found.chips, asked)?;
+                let container = found.slice.container().filter(|_| size.max > 1);
+                devices.visible = visible_devices(env, &found.chips, container)?;
+                if let (true, Some(container), Some(slice)) =
+                    (devices.visible.is_empty(), container, declared)
+                {
+                    devices.visible = share_of_host(
+                        container,
+                        slice.device_count() / found.slice.hosts.len() as u32,
+                        &found.chips,
+                    );
+                }
+                devices.choose_chips(&found.chips, asked)?;
                 devices.fit_real(declared, env, found, size)?;
             } else if let Some(slice) = declared {
                 let per_host = slice.device_count() / (found.slice.hosts.len() as u32).max(1);
@@ -119,25 +130,10 @@ impl Devices {
         Ok(())
     }
 
-    fn choose_chips(&mut self, env: &Env, chips: &[Chip], asked: Option<u32>) -> Result<()> {
-        let (name, noun, devices_each) = if env.is_set(vars::TPU_VISIBLE_DEVICES) {
-            (vars::TPU_VISIBLE_DEVICES, "devices", 1)
-        } else {
-            (vars::TPU_VISIBLE_CHIPS, "chips", chips[0].generation.devices_per_chip().min(chips.len() as u32))
-        };
-        let present = chips.len() as u32 / devices_each;
-        for item in env.list(name) {
-            let index = item.parse::<u32>().ok().filter(|&index| index < present);
-            let index = index.with_context(|| {
-                format!("{name} names {item}, but this host has TPU {noun} 0 to {}", present - 1)
-            })?;
-            let first = index * devices_each;
-            ensure!(!self.visible.contains(&first), "{name} names {index} twice");
-            self.visible.extend(first..first + devices_each);
-        }
+    fn choose_chips(&mut self, chips: &[Chip], asked: Option<u32>) -> Result<()> {
         self.chips = match self.visible.is_empty() {
             true => chips.to_vec(),
-            false => self.visible.iter().map(|&index| chips[index as usize].clone()).collect(),
+            false => self.visible.iter().map(|&index| chips[index as usize % chips.len()].clone()).collect(),
         };
         let usable = self.chips.len() as u32;
         self.workers = asked.unwrap_or(usable);
@@ -169,12 +165,19 @@ impl Devices {
         let devices = slice.device_count();
         ensure!(
             devices.is_multiple_of(workers) && size.max.is_multiple_of(devices / workers),
-            "a {slice} slice has {devices} devices, which {} with {} each do not fill: change --nnodes or --nproc-per-node",
+            "a {slice} slice has {devices} devices, which {} with {} each do not fill: change --nnodes or --nproc-per-node{}",
             count(size.max, "host"),
             count(workers, "worker"),
+            if slice.generation().splits_hosts() {
+                ". Each container counts as a host, and needs its own TPU_WORKER_ID"
+            } else {
+                ""
+            },
         );
+        let containers = found.slice.container().map_or(1, |container| container.count);
+        // A 2x4 of v5e or v6e may be one host of eight chips, or two of four.
         ensure!(
-            size.max == 1 || workers >= slice.devices_per_host().min(4),
+            size.max == 1 || workers * containers >= slice.devices_per_host().min(4),
             "each host of a {slice} slice has {} devices, not {workers}: leave out --nproc-per-node",
             slice.devices_per_host()
         );
@@ -227,15 +230,44 @@ impl Devices {
     }
 }
 
+/// The devices that `TPU_VISIBLE_DEVICES` or `TPU_VISIBLE_CHIPS` names, if either is set.
+fn visible_devices(env: &Env, chips: &[Chip], container: Option<OneOf>) -> Result<Vec<u32>> {
+    let (name, noun, devices_each) = if env.is_set(vars::TPU_VISIBLE_DEVICES) {
+        (vars::TPU_VISIBLE_DEVICES, "devices", 1)
+    } else {
+        (vars::TPU_VISIBLE_CHIPS, "chips", chips[0].generation.devices_per_chip().min(chips.len() as u32))
+    };
+    let (items, own) = (env.list(name), chips.len() as u32 / devices_each);
+    // A list of all that a container holds may use the numbers that they have on its host.
+    let present =
+        container.filter(|_| items.len() == own as usize).map_or(own, |container| own * container.count);
+    let mut visible = Vec::new();
+    for item in items {
+        let index = item.parse::<u32>().ok().filter(|&index| index < present);
+        let index = index.with_context(|| {
+            format!("{name} names {item}, but this host has TPU {noun} 0 to {}", present - 1)
+        })?;
+        let first = index * devices_each;
+        ensure!(!visible.contains(&first), "{name} names {index} twice");
+        visible.extend(first..first + devices_each);
+    }
+    Ok(visible)
+}
+
+/// A container's own `share` devices, if it also sees those of the others, as a privileged one does.
+fn share_of_host(container: OneOf, share: u32, chips: &[Chip]) -> Vec<u32> {
+    let sees_all = chips.len() as u32 == share * container.count;
+    if sees_all { (container.index * share..).take(share as usize).collect() } else { Vec::new() }
+}
+
 /// The number that `--nproc-per-node` asks for. `None` is one per TPU device, or else one.
 fn requested(flags: &Flags, env: &Env, on_tpus: bool) -> Result<Option<u32>> {
-    let cpus = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
     let Some(text) = &flags.nproc_per_node else { return Ok(None) };
     Ok(Some(match text.trim() {
         "auto" | "tpu" if on_tpus => return Ok(None),
         "tpu" => bail!("--nproc-per-node tpu: this host has no TPU. Try --virtual v5e:2x2"),
-        "auto" => gpus(env).unwrap_or_else(cpus),
-        "cpu" => cpus(),
+        "auto" => gpus(env).unwrap_or_else(cpus::usable),
+        "cpu" => cpus::usable(),
         "gpu" => gpus(env)
             .context("--nproc-per-node gpu: this host has no NVIDIA GPU; for others, give a number")?,
         number => number.parse().ok().filter(|&number| number > 0).with_context(|| {
@@ -255,34 +287,6 @@ fn gpus(env: &Env) -> Option<u32> {
     (usable > 0).then_some(usable as u32)
 }
 
-/// The whole slice, as the platform or the user describes it.
-pub(super) fn declared_slice(found: &Discovered) -> Result<Option<Slice>> {
-    let SliceFacts { accelerator_type, shape, hosts, .. } = &found.slice;
-    if found.chips.is_empty() && hosts.is_empty() {
-        return Ok(None);
-    }
-    let named = accelerator_type.as_deref().and_then(|name| name.parse::<Slice>().ok());
-    // GKE's node labels, such as tpu-v5-lite-podslice, name only the generation.
-    let labelled = || {
-        let label = accelerator_type.as_deref()?.trim().to_lowercase();
-        label
-            .trim_end_matches("-podslice")
-            .trim_end_matches("-slice")
-            .trim_end_matches("-device")
-            .replace('-', "")
-            .parse()
-            .ok()
-    };
-    let generation =
-        found.chips.first().map(|chip| chip.generation).or(named.map(|slice| slice.generation()));
-    match (generation.or_else(labelled), shape) {
-        (Some(generation), Some(shape)) => {
-            Slice::with_shape(generation, shape).map(Some).context("TORCH_TPU_TOPOLOGY or TPU_TOPOLOGY")
-        }
-        _ => Ok(named),
-    }
-}
-
 /// The slice that all of this host's TPUs make, unless the environment sets some of them aside.
 pub fn slice_of_this_host() -> Option<Slice> {
     let env = Env::of_process();
@@ -295,7 +299,8 @@ pub fn slice_of_this_host() -> Option<Slice> {
 fn part_of_host(generation: Generation, devices: u32) -> Result<Slice> {
     let shapes: &[[u32; 3]] = match generation {
         Generation::V5e | Generation::V6e => &[[1, 1, 1], [2, 2, 1], [2, 4, 1]],
-        Generation::Tpu7x => &[[1, 1, 1], [1, 2, 1], [2, 2, 1]],
+        Generation::Tpu7x | Generation::Tpu8t => &[[1, 1, 1], [1, 2, 1], [2, 2, 1]],
+        Generation::Tpu8i => &[[1, 1, 1], [2, 1, 1], [4, 1, 1]],
         _ => &[[1, 1, 1], [1, 2, 1], [2, 2, 1], [2, 2, 2]],
     };
     let slices = || shapes.iter().filter_map(|&dims| Slice::new(generation, dims, false).ok());

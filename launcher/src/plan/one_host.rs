@@ -3,7 +3,6 @@
 use anyhow::{Result, bail};
 use tpu_dist_settings::{Env, vars};
 
-use super::devices::declared_slice;
 use super::meeting::Size;
 use crate::discovery::{Discovered, SliceFacts, platform_cluster};
 use crate::endpoint::Endpoint;
@@ -29,9 +28,9 @@ pub fn read(flags: &Flags, env: &Env, notes: &mut Vec<String>) -> OneHost {
     if let Some(text) = &flags.nnodes {
         return if Size::parse(text).is_ok_and(|size| size.max == 1) { OneHost::Asked } else { OneHost::No };
     }
+    let Some((flag, place)) = meeting_place(flags) else { return OneHost::No };
     let cluster = platform_cluster(env);
     let on_one_machine = cluster.as_ref().is_some_and(|cluster| cluster.is_on_loopback());
-    let Some((flag, place)) = meeting_place(flags) else { return OneHost::No };
     let node_rank = flags.node_rank.or(env.get(vars::NODE_RANK).ok().flatten().filter(|_| place.port != 0));
     let is_private = place.port == 0 || place.is_loopback() && !on_one_machine;
     if !is_private || node_rank.is_some_and(|rank| rank > 0) {
@@ -79,16 +78,16 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
     }
     // The core's own helper sets TORCH_TPU_TOPOLOGY to one host's shape, which must not hide the platform's.
     let slice = SliceFacts { shape: env.text(vars::TPU_TOPOLOGY).map(str::to_owned), ..found.slice.clone() };
-    let platforms =
-        declared_slice(&Discovered { chips: found.chips.clone(), slice, ..Discovered::default() });
-    match [declared_slice(found)?, platforms.ok().flatten()]
+    match [found.slice.declared(&found.chips)?, slice.declared(&found.chips).ok().flatten()]
         .into_iter()
         .flatten()
         .max_by_key(|slice| slice.device_count())
     {
         Some(slice) if slice.device_count() <= devices => Ok(()),
         // A container that was given some of the chips of a slice's only host.
-        Some(slice) if slice.hosts() == 1 && listed == 1 => Ok(()),
+        Some(slice) if slice.hosts() == 1 && listed == 1 && found.slice.declared_worker.unwrap_or(0) == 0 => {
+            Ok(())
+        }
         Some(slice) => bail!(
             "this host has {devices} of the {} devices of a {slice} slice, and {no_list}: \
              set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID, or give --nnodes and --master-addr, {HOW_TO_ASK}",

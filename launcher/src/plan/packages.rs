@@ -5,9 +5,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tpu_dist_settings::{Env, vars};
+use tpu_dist_settings::{Env, VirtualSlice, vars};
 
-use crate::VirtualSlice;
 use crate::discovery;
 use crate::process::helper;
 

@@ -7,7 +7,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::libc;
-use nix::unistd::{AccessFlags, access};
 use tpu_dist_settings::{Env, vars};
 
 use crate::flags::Flags;
@@ -85,7 +84,9 @@ pub(super) fn find_sibling(name: &str, on_path: &str, env: &Env) -> Option<PathB
     // The path as invoked comes first: a virtual environment may hold only a link to this binary.
     let places = [invoked_path(), std::env::current_exe().ok()];
     let mut beside = places.into_iter().flatten().map(|path| path.with_file_name(name));
-    beside.find(|path| is_executable(path)).or_else(|| find_executable(on_path.as_ref(), env))
+    beside
+        .find_map(|path| find_executable(path.as_ref(), env))
+        .or_else(|| find_executable(on_path.as_ref(), env))
 }
 
 fn invoked_path() -> Option<PathBuf> {
@@ -98,14 +99,8 @@ fn invoked_path() -> Option<PathBuf> {
     std::path::absolute(OsStr::from_bytes(path.to_bytes())).ok()
 }
 
-fn is_executable(path: &Path) -> bool {
-    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
-}
-
 fn find_executable(name: &OsStr, env: &Env) -> Option<PathBuf> {
-    if name.as_bytes().contains(&b'/') {
-        return Some(PathBuf::from(name)).filter(|path| is_executable(path));
-    }
-    let folders = std::env::split_paths(env.text(vars::PATH).unwrap_or("/usr/bin:/bin"));
-    folders.map(|folder| folder.join(name)).find(|path| is_executable(path))
+    let folders =
+        env.path(vars::PATH).map(PathBuf::from).or(vars::PATH.default_value().ok().map(PathBuf::from));
+    which::which_in(name, folders, std::env::current_dir().unwrap_or_default()).ok()
 }

@@ -19,7 +19,7 @@ use crate::diagnostics::observer::Observer;
 use crate::error::{Error, Failure, Result};
 use crate::runtime::group::Group;
 use crate::runtime::monitor;
-use crate::settings::{Settings, TransferSizes, stuck_exit};
+use crate::settings::{Settings, TransferSizes, stuck_exit, warn_of_unknown_names};
 use crate::state::recorder;
 use crate::state::started::Started;
 use crate::state::world::{LAUNCHED, WorldCore};
@@ -142,6 +142,9 @@ impl World {
     ) -> std::result::Result<Self, Failure> {
         let failed = |error: &dyn std::fmt::Display| Error::Backend(format!("cannot join the job: {error}"));
         let (rank, size, start) = (join.rank, join.size, Instant::now());
+        if rank.0 == 0 {
+            warn_of_unknown_names(&*settings.frontend);
+        }
         let listener = control::Listener::bind(join.address)
             .map_err(|error| failed(&format!("{}: {error}", join.address)))?;
         let choices = format!(

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from tpu_dist import _backend, _native, _threads, _world
+from tpu_dist import _backend, _environment, _native, _threads, _world
 from tpu_dist._core import capacity, constants, deferred, executor, nodes, seams
 from tpu_dist._core.offsets import AtOffsets, offsets_of, unboxed
 from tpu_dist._core.recipes import Recipe, Ref, describe
@@ -32,14 +31,15 @@ def _versions() -> str:
 
 
 def _options(is_forward: bool) -> list[str]:
+    variables = _environment.variables()
     names = sorted(
-        name for name in os.environ if name in _COMPILER_VARIABLES or name.startswith("TORCH_TPU_INTERNAL")
+        name for name in variables if name in _COMPILER_VARIABLES or name.startswith("TORCH_TPU_INTERNAL")
     )
     return [
         _versions(),
         f"forward={is_forward} matmul={torch.get_float32_matmul_precision()}",
         f"excess precision={seams.device_ops._get_allow_excess_precision()}",
-        *(f"{name}={os.environ[name]}" for name in names),
+        *(f"{name}={variables[name]}" for name in names),
     ]
 
 

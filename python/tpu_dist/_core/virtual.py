@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import time
 
 import torch
@@ -31,7 +30,7 @@ def note_rank() -> None:
 
 def _read_slice_variables() -> None:
     """The core warns at its one reading of each, so have that happen while stderr is held back."""
-    if not os.environ.get("TORCH_TPU_TOPOLOGY"):
+    if not _environment.is_set("TORCH_TPU_TOPOLOGY"):
         return
     library = ctypes.CDLL(seams.device_ops.__file__)
     for name in ("kTorchTpuTopologyEnvVar", "kTorchTpuSlicebuilderAddressesEnvVar"):
@@ -75,7 +74,7 @@ def _plan(fault: str, after: int) -> None:
         virtual_plugin.call("plan_fault", request.encode())
     else:
         # The runtime reads it as it starts.
-        os.environ[_FAULT] = request
+        _environment.set_variables({_FAULT: request})
 
 
 def stall_launch(after: int = 0, seconds: float | None = None) -> None:
@@ -111,4 +110,4 @@ def release_launch() -> None:
     if seams.device_ops._is_initialized():
         virtual_plugin.call("release")
     else:
-        os.environ.pop(_FAULT, None)
+        _environment.set_variables({_FAULT: None})

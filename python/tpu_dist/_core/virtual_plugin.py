@@ -4,7 +4,8 @@ import ctypes
 import dataclasses
 import functools
 import json
-import os
+
+from tpu_dist import _environment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,9 @@ class Description:
 
 def call(function: str, *args: bytes) -> str:
     reply = ctypes.create_string_buffer(4096)
-    entry = getattr(ctypes.CDLL(os.environ["TPU_LIBRARY_PATH"]), f"tpu_dist_virtual_{function}", None)
+    entry = getattr(
+        ctypes.CDLL(_environment.required("TPU_LIBRARY_PATH")), f"tpu_dist_virtual_{function}", None
+    )
     if entry is None:
         raise RuntimeError(
             "this process is not on a virtual slice: set TPU_DIST_VIRTUAL before importing torch"

@@ -3,12 +3,12 @@
 Accelerate 1.16 knows the `tpu` device but no backend for it: each rank would train alone, without a warning.
 """
 
-import os
 import sys
 from typing import Any
 
 import torch
 
+from tpu_dist import _environment
 from tpu_dist._compat import NAME, wrap
 from tpu_dist._patches.indices import OWN
 
@@ -19,7 +19,7 @@ def supply_backend() -> None:
     @wrap(state.PartialState, "_prepare_backend")
     def prepare_backend(theirs: Any, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
         backend, kind = theirs(self, cpu, *args, **kwargs)
-        if cpu or kind != state.DistributedType.NO or os.environ.get("LOCAL_RANK", "-1") == "-1":
+        if cpu or kind != state.DistributedType.NO or not _environment.is_set("LOCAL_RANK"):
             return backend, kind
         # A program that has chosen another group, such as the core's own, gets what it would without us.
         if torch.distributed.is_initialized() and NAME not in torch.distributed.get_backend_config():

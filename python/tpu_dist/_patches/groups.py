@@ -1,12 +1,12 @@
 """`torch.distributed`'s handling of groups and backends."""
 
-import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from tpu_dist import _environment
 from tpu_dist._compat import NAME, wrap
 
 _MENDED = "this torch does not need it"
@@ -18,7 +18,7 @@ def _is_ours(group: dist.ProcessGroup) -> bool:
 
 def record_once() -> str | None:
     """torch's own flight recorder would take a quarter of a small call."""
-    if {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+    if _environment.is_set("TORCH_FR_BUFFER_SIZE") or _environment.is_set("TORCH_NCCL_TRACE_BUFFER_SIZE"):
         return "torch's flight recorder is asked for"
     getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
     return None

@@ -6,7 +6,6 @@ puts it on that device.
 
 import functools
 import inspect
-import os
 import sys
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from tpu_dist import _environment
 from tpu_dist._compat import wrap
 from tpu_dist._core import seams
 from tpu_dist._patches.methods import Method
@@ -32,11 +32,11 @@ def _own_index(index: int) -> int:
     if index <= 0:
         return index
     on_host = max(host_devices(), 1)
-    given = os.environ.get("LOCAL_RANK", "").strip()
+    given = _environment.number_if_any("LOCAL_RANK")
     # A child of `mp.spawn` has no local rank until it has joined.
-    if index in ((int(given), int(given) % on_host) if given.isdecimal() else range(on_host)):
+    if index in (range(on_host) if given is None else (given, given % on_host)):
         return 0
-    known = f"This one's LOCAL_RANK is {given}" if given.isdecimal() else f"This host has {on_host}"
+    known = f"This host has {on_host}" if given is None else f"This one's LOCAL_RANK is {given}"
     raise ValueError(
         f"tpu:{index} is not this process's device. A process drives one TPU device, whose index is 0 or its "
         f'LOCAL_RANK. {known}. The device "tpu" is always right'
@@ -179,8 +179,7 @@ def in_fake_tensors() -> None:
 
 
 def _host_ranks() -> int:
-    given = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return int(given) if given.isdecimal() else max(host_devices(), 1)
+    return _environment.number_if_any("LOCAL_WORLD_SIZE") or max(host_devices(), 1)
 
 
 def in_subgroups() -> None:

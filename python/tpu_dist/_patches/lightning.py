@@ -5,19 +5,19 @@ To Lightning 2.6 a TPU means torch_xla. Without that, `accelerator="auto"` would
 
 import functools
 import importlib.util
-import os
 import sys
 from typing import Any
 
 import torch
 
+from tpu_dist import _environment
 from tpu_dist._compat import wrap
 from tpu_dist._patches.indices import OWN, host_devices
 
 
 def _local_world_size() -> int:
     """torch's own count is 1 once the runtime has started."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or host_devices())
+    return _environment.number("LOCAL_WORLD_SIZE") or host_devices()
 
 
 def _accelerator(base: type) -> Any:

@@ -4,13 +4,13 @@ pytest loads it in every run, so it imports no torch. Each rank is a pytest of i
 arguments.
 """
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from tpu_dist import _environment
 from tpu_dist._pytest import job, rank
 
 _JOB = pytest.StashKey[job.Job]()
@@ -53,7 +53,9 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     config = item.config
     if _JOB not in config.stash:
         name = (
-            config.getoption("tpu_slice") or os.environ.get("TPU_DIST_VIRTUAL") or config.getini("tpu_slice")
+            config.getoption("tpu_slice")
+            or _environment.text("TPU_DIST_VIRTUAL")
+            or config.getini("tpu_slice")
         )
         config.stash[_JOB] = job.Job(config, name, float(config.getini("tpu_timeout")))
         config.add_cleanup(config.stash[_JOB].stop)

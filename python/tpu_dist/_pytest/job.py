@@ -17,6 +17,7 @@ from typing import Any
 
 import pytest
 
+from tpu_dist import _environment
 from tpu_dist.cli._programs import program
 
 _GRACE_SECONDS = 3
@@ -42,8 +43,8 @@ class Job:
         self._folder = tempfile.TemporaryDirectory(prefix="tpu-dist-pytest-")
         folder, invocation = self._folder.name, self._config.invocation_params
         where = ["--nproc-per-node", "tpu"] if self._slice == "real" else [f"--virtual={self._slice}"]
-        env = {name: value for name, value in os.environ.items() if name != "TPU_DIST_VIRTUAL"}
-        if self._slice != "real" and (slices := env.get("TPU_DIST_VIRTUAL_SLICES")):
+        env = {name: value for name, value in _environment.variables().items() if name != "TPU_DIST_VIRTUAL"}
+        if self._slice != "real" and (slices := _environment.number("TPU_DIST_VIRTUAL_SLICES")):
             where.append(f"--slices={slices}")
         command = [
             program("tpurun"),

@@ -8,6 +8,8 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
+from tpu_dist import _environment
+
 _is_one = False
 
 
@@ -37,7 +39,7 @@ class _Rank:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {item.nodeid: item for item in session.items if runs_on_ranks(item)}
         following = dict(itertools.pairwise(items.values()))
-        self._link.send((int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])))
+        self._link.send((_environment.required("RANK"), _environment.required("WORLD_SIZE")))
         while (name := self._link.recv()) is not None:
             if name not in items:
                 raise pytest.UsageError(
@@ -66,7 +68,7 @@ class _Rank:
 def main(folder: str, *arguments: str) -> None:
     global _is_one
     _is_one = True
-    own = os.path.join(folder, os.environ["RANK"])
+    own = os.path.join(folder, str(_environment.required("RANK")))
     os.makedirs(own)
     with Client(os.path.join(folder, "socket")) as link:
         pytest.main(["-o", f"cache_dir={own}/cache", *arguments], [_Rank(link, own)])

@@ -1,12 +1,12 @@
 """Whether our modules go through the core's shared cache. The driver has given the job an empty one."""
 
-import os
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from tpu_dist import _environment
 from tpu_dist._core import seams
 from tpu_dist._selftest.context import Context
 from tpu_dist._selftest.journal import CORE_CACHE_ROOT, CORE_CACHE_VARIABLE
@@ -16,7 +16,7 @@ WRITE_SECONDS = 5
 
 
 def _entries() -> set[Path]:
-    return set((CORE_CACHE_ROOT / os.environ[CORE_CACHE_VARIABLE]).rglob("*.bin"))
+    return set((CORE_CACHE_ROOT / _environment.required(CORE_CACHE_VARIABLE)).rglob("*.bin"))
 
 
 def _operand() -> torch.Tensor:

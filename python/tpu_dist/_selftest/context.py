@@ -5,7 +5,6 @@ The ranks keep in step through tpurun's store, so that a fault in the process gr
 
 import contextlib
 import json
-import os
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -56,12 +55,11 @@ class Context:
     def world_with(self, **variables: str) -> Iterator[None]:
         """A default group that was made under these variables. The driver has unset them."""
         dist.destroy_process_group()
-        os.environ.update(variables)
+        _environment.set_variables(variables)
         self._init_process_group()
         yield
         dist.destroy_process_group()
-        for name in variables:
-            del os.environ[name]
+        _environment.set_variables(dict.fromkeys(variables))
         self._init_process_group()
 
     def arrive(self, name: str, count: int | None = None) -> None:
@@ -87,8 +85,8 @@ class Context:
         self.store.add(f"{name}/raised", int(raised))
         self.meet(f"{name}/finished")
         others = []
-        if os.environ["LOCAL_RANK"] == "0":
-            local = range(self.rank, self.rank + int(os.environ["LOCAL_WORLD_SIZE"]))
+        if _environment.required("LOCAL_RANK") == 0:
+            local = range(self.rank, self.rank + _environment.required("LOCAL_WORLD_SIZE"))
             entries = journal.parse(self.store.get(f"{name}/entries").decode())
             others = [entry for entry in entries if entry.rank not in local]
         return others, self.store.add(f"{name}/raised", 0) > 0

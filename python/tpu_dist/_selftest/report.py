@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tpu_dist import _native
+from tpu_dist import _environment, _native
 from tpu_dist._packages import version_of
 from tpu_dist._selftest import catalog
 from tpu_dist._selftest.journal import Entry, Journal, Settings
@@ -144,7 +144,9 @@ def write(path: Path, settings: Settings, installation: list[Any], checks: list[
             "vector_unit": _native.VECTOR_UNIT,
             "cpus": len(os.sched_getaffinity(0)),
             "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-            "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
+            "variables": {
+                name: value for name, value in _environment.variables().items() if name in VARIABLES
+            },
         },
         "job": settings.plan,
         "installation": installation,
@@ -152,7 +154,7 @@ def write(path: Path, settings: Settings, installation: list[Any], checks: list[
         "timings": [row for rows in timed for row in rows.values()],
     }
     # Line by line, as logs are kept.
-    values = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
+    values = (value for name, value in _environment.variables().items() if SECRET_NAME.search(name))
     secrets = [line.strip() for value in values for line in value.splitlines()]
     safe = _without_secrets(report, [secret for secret in secrets if len(secret) >= 8])
     path.write_text(json.dumps(safe, indent=1) + "\n")

@@ -1,6 +1,5 @@
 """Every collective on every route. The counters show that a call took the route that it was meant to."""
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Set
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tpu_dist
+from tpu_dist import _environment
 from tpu_dist._selftest import cases
 from tpu_dist._selftest.cases import Members, Trial
 from tpu_dist._selftest.context import Context
@@ -132,7 +132,7 @@ def staging(context: Context) -> None:
 
 def transfers(context: Context) -> None:
     """The same for a group inside the first slice, whose devices can send to each other."""
-    in_slice = context.size // int(os.environ.get("MEGASCALE_NUM_SLICES") or 1)
+    in_slice = context.size // _environment.required("MEGASCALE_NUM_SLICES")
     with context.world_with(TPU_DIST_TRANSFERS="all"):
         if members := _own_group(context, [list(range(in_slice > 2, in_slice))]):
             _verify_each(context, cases.trials(members, USUAL, 0), RING, of_messages=DEVICE)

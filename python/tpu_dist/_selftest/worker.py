@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tpu_dist import _environment
 from tpu_dist._selftest.catalog import CHECKS, EXIT, START
 from tpu_dist._selftest.findings import Findings
 from tpu_dist._selftest.journal import Entry, Event, Journal
@@ -28,7 +29,10 @@ class Recorded(Findings):
         super().__init__()
         faulthandler.dump_traceback_later(seconds, exit=True)
         self.journal, self.check = journal, check
-        self.rank, self.attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        self.rank, self.attempt = (
+            _environment.required("RANK"),
+            _environment.required("TORCHELASTIC_RESTART_COUNT"),
+        )
         self.entries: list[Entry] = []
         self.record("started", journal.log.stat().st_size)
 
@@ -42,7 +46,8 @@ def _wait_for_chip(files: list[str]) -> float:
     started = time.monotonic()
     while files and time.monotonic() - started < CHIP_SECONDS:
         try:
-            os.close(os.open(files[int(os.environ["LOCAL_RANK"])], os.O_RDWR))
+            # Local ranks may count through all containers of a host.
+            os.close(os.open(files[_environment.required("LOCAL_RANK") % len(files)], os.O_RDWR))
             break
         except OSError as error:
             if error.errno != errno.EBUSY:
@@ -67,7 +72,7 @@ def _finish(context: "Context", findings: Recorded) -> None:
 def main(journal: Journal) -> None:
     faulthandler.enable()
     settings, earlier = journal.settings(), journal.entries()
-    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    attempt = _environment.required("TORCHELASTIC_RESTART_COUNT")
     earlier = [entry for entry in earlier if entry.attempt < attempt]
     last_good = max((entry.attempt for entry in earlier if entry.check != START), default=-1)
     if attempt - last_good > MAX_FAILED_STARTS:

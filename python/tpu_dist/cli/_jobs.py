@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import os
 import subprocess
 from collections.abc import Iterable
 from typing import Any
 
+from tpu_dist import _environment
 from tpu_dist.cli._programs import program
 
 THIS_HOST = ["--standalone"]
@@ -32,7 +32,7 @@ def environment(without: Iterable[str] = ()) -> dict[str, str]:
     dropped = {"TPU_DIST_VIRTUAL", "TPU_DIST_VIRTUAL_SLICES", *without}
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in _environment.variables().items()
         if name not in dropped and not name.startswith("PET_")
     }
 

@@ -4,10 +4,12 @@ import os
 import shutil
 import sysconfig
 
+from tpu_dist import _environment
+
 
 def program(name: str) -> str:
     found = shutil.which(
-        name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        name, path=os.pathsep.join([sysconfig.get_path("scripts"), _environment.required("PATH")])
     )
     if found is None:
         raise ValueError(

@@ -6,13 +6,12 @@ It starts its own ranks on this host, for tpu tensors on its TPUs if it has any.
 
 import argparse
 import importlib.util
-import os
 import re
 import subprocess
 import sys
 import tempfile
 
-from tpu_dist import _native
+from tpu_dist import _environment, _native
 from tpu_dist.cli import _jobs
 from tpu_dist.cli._operations import COALESCED, OPERATIONS
 from tpu_dist.cli._programs import program
@@ -73,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("`make demo` built this without optimization: run `make setup` before timing it")
     if args.ranks < 2:
         raise ValueError("--ranks must be at least 2")
-    if "RANK" in os.environ or "PMI_RANK" in os.environ:
+    if _environment.is_set("RANK") or _environment.is_set("PMI_RANK"):
         from tpu_dist import _bench
 
         return _bench.run(args)

@@ -79,7 +79,7 @@ def _run(command: list[str], seconds: float = DEADLINE_SECONDS, **env: str) -> t
 
 
 def _libtpu(report: Report, is_needed: bool) -> bool:
-    if chosen := os.environ.get("TPU_LIBRARY_PATH"):
+    if chosen := _environment.text("TPU_LIBRARY_PATH"):
         # The loader searches for a bare name.
         is_there = "/" not in chosen or os.path.isfile(chosen)
         return report.line(
@@ -93,8 +93,17 @@ def _libtpu(report: Report, is_needed: bool) -> bool:
     return report.line(None, "libtpu", "not installed; only real TPUs and `tpu-dist check` need it")
 
 
+def _settings(report: Report) -> None:
+    """Says nothing unless a variable is wrong."""
+    try:
+        for sentence in _native.audit_settings():
+            report.line(None, "settings", sentence)
+    except ValueError as error:
+        report.line(False, "settings", str(error))
+
+
 def _shared_memory(report: Report) -> None:
-    folder = os.environ.get("TPU_DIST_SHM_DIR", "/dev/shm")
+    folder = _environment.required("TPU_DIST_SHM_DIR")
     free = shutil.disk_usage(folder).free if os.access(folder, os.W_OK) else 0
     share = _native.SHARED_BYTES_PER_RANK
     finding = f"{free >> 20} MiB free in {folder}; each rank of each group takes {share >> 10} KiB"
@@ -261,6 +270,7 @@ def run(args: argparse.Namespace) -> int:
     has_engine = report.package("xla-cpu-pjrt", ("0.0.1",), install)
     plugin = Path(_environment.PLUGIN)
     has_plugin = report.line(plugin.is_file(), "plugin", str(plugin), "it is missing; reinstall tpu-dist")
+    _settings(report)
     _shared_memory(report)
     if args.hardware:
         return _self_test(report, args, has_torch and has_core and (has_libtpu or not uses_tpus))

@@ -42,6 +42,7 @@ class SliceGroup:
         topology: The shape of one slice, such as `v5e:2x4` or `v6e-8`.
         slices: How many slices to use. With `reservation`, it is the reservation's number.
         virtual: Run on a virtual slice, for which no TPU is reserved.
+        chips_per_host: The chips of each Ray node, where no node of the slice is running yet to show it.
         reservation: A `ray.util.tpu.slice_placement_group` to use. It stays the caller's to shut down.
         init_process_group: If false, the ranks call `torch.distributed.init_process_group()` themselves.
         timeout: Seconds for each of reserving the slices and starting the actors.
@@ -57,6 +58,7 @@ class SliceGroup:
         slices: int = 1,
         *,
         virtual: bool = False,
+        chips_per_host: int | None = None,
         reservation: SlicePlacementGroup | None = None,
         init_process_group: bool = True,
         timeout: float = 300,
@@ -77,7 +79,9 @@ class SliceGroup:
         )
         common = {"num_cpus": 0, "runtime_env": virtual_runtime_env() if virtual else None}
         self._options: list[dict[str, Any]] = [common] * devices
-        self._own = None if virtual or reservation else _reserve.reserve(topology, slices, timeout)
+        self._own = (
+            None if virtual or reservation else _reserve.reserve(topology, slices, timeout, chips_per_host)
+        )
         try:
             if reservation := reservation or self._own:
                 self._options = [

@@ -53,18 +53,13 @@ def form(
     deadline: float,
 ) -> None:
     """`ranks` and `locations` are in rank order."""
-    variables = _native.rank_variables(topology, locations, _virtual_libraries.paths() if virtual else None)
+    _native.check_locations(topology, locations, virtual)
+    plugins = _virtual_libraries.paths() if virtual else None
     [port] = gather([ranks[0](_rank.open_port)], deadline, "open the store's port")
-    shared = {
-        "MASTER_PORT": str(port),
-        # Rank 0 already serves the store, so `init_process_group` must not start another.
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TPU_DIST_JOB_SECRET": secrets.token_hex(32),
-        "TORCH_TPU_XPROF_SESSION_ID": str(secrets.randbits(56)),
-    }
-    configured = [
-        submit(_rank.configure, dict(own) | shared) for submit, own in zip(ranks, variables, strict=True)
-    ]
+    variables = _native.rank_variables(
+        topology, locations, plugins, port, secrets.token_hex(32), secrets.randbits(56)
+    )
+    configured = [submit(_rank.configure, own) for submit, own in zip(ranks, variables, strict=True)]
     gather(configured, deadline, "take their variables")
     connected = [submit(_rank.connect, init_process_group, collective_timeout) for submit in ranks]
     gather(connected, deadline, "connect")

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray._private.accelerators import tpu as ray_tpu
 
-from tpu_dist import _autoload, _environment
+from tpu_dist import _autoload, _environment, _native
 from tpu_dist.ray import _virtual
 
 _NOTICE_SECONDS = 2
@@ -34,12 +34,14 @@ def location() -> dict[str, Any]:
     if len(devices) > 1:
         raise ValueError(f"a rank drives one device, but this actor holds {len(devices)} TPUs")
     worker: Any = labels.get("ray.io/tpu-worker-id")
+    given = _environment.variables()
     return {
         "slice": labels.get("ray.io/tpu-slice-name"),
         "worker": None if worker is None else int(worker),
         "node": context.get_node_id(),
         "device": int(devices[0]) if devices else None,
         "address": ray.util.get_node_ip_address(),
+        "variables": {name: given[name] for name in _native.inherited_names() if name in given},
     }
 
 
@@ -55,7 +57,7 @@ def configure(variables: dict[str, str | None]) -> None:
     if plugin := variables.get("TPU_LIBRARY_PATH"):
         _virtual.check_not_too_late(plugin)
     _joined = True
-    _environment.set_variables(variables.items())
+    _environment.set_variables(variables)
     if device := variables.get("TPU_VISIBLE_DEVICES"):
         # Ray hands a killed actor's TPU on while the kernel still holds it, and libtpu opens it only once.
         ray_tpu.wait_for_tpu_vfio_ready(visible_devices=device)

@@ -1,5 +1,6 @@
 """Reserves whole slices through Ray's slice placement groups."""
 
+import math
 from typing import Any
 
 import ray
@@ -31,23 +32,37 @@ def _shortage(topology: str, slices: int, timeout: float) -> TimeoutError:
     )
 
 
-def reserve(topology: str, slices: int, timeout: float) -> SlicePlacementGroup:
+def _chips_on_nodes(labels: dict[str, str], devices_per_chip: int) -> int | None:
+    """The chips of the largest live node with these labels. A 2x4 of v5e or v6e may be two hosts of four, and
+    a tpu7x host may be two nodes, one in each container."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and labels.items() <= node["Labels"].items()]
+    return (
+        max((int(node["Resources"].get("TPU", 0)) for node in nodes), default=0) // devices_per_chip or None
+    )
+
+
+def reserve(topology: str, slices: int, timeout: float, chips_per_host: int | None) -> SlicePlacementGroup:
     """One bundle for each device."""
     facts = _native.describe_slice(topology)
     generation = _RAY_GENERATIONS.get(facts["generation"], facts["generation"])
     label = {"ray.io/accelerator-type": f"TPU-{generation.upper()}"}
+    shape, chips = "x".join(map(str, facts["dims"])), math.prod(facts["dims"])
+    on_nodes = _chips_on_nodes(label | {"ray.io/tpu-topology": shape}, facts["devices_per_chip"])
+    usual = chips // facts["hosts"]
+    chips_per_host = chips_per_host or min(on_nodes or usual, usual)
     try:
         return slice_placement_group(  # type: ignore[no-any-return]
-            "x".join(map(str, facts["dims"])),
+            shape,
             generation,
             resources_per_bundle={"TPU": 1, "CPU": 0},
             num_slices=slices,
+            chips_per_vm=chips_per_host,
             tpu_resource_per_chip=facts["devices_per_chip"],
             bundle_label_selector=[label] * (facts["devices"] * slices),
             head_reservation_timeout_s=timeout,
             # Ray pins bundles to hosts only on a slice of several. It would spread those of a one-host slice.
             pg_per_slice=True,
-            strategy="STRICT_PACK" if facts["hosts"] == 1 else "SPREAD",
+            strategy="STRICT_PACK" if chips <= chips_per_host else "SPREAD",
         )
     except TimeoutError as error:
         raise _shortage(topology, slices, timeout) from error

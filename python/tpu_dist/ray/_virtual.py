@@ -1,6 +1,5 @@
 """What only a virtual slice needs under Ray."""
 
-import os
 import sys
 from typing import Any
 
@@ -13,7 +12,7 @@ def virtual_runtime_env() -> dict[str, Any]:
 
 
 def check_not_too_late(plugin: str) -> None:
-    if "torch" in sys.modules and os.environ.get("TPU_LIBRARY_PATH") != plugin:
+    if "torch" in sys.modules and _environment.text("TPU_LIBRARY_PATH") != plugin:
         raise RuntimeError(
             "this actor imported torch before it joined, so it cannot load the virtual slice: create it with "
             "runtime_env=tpu_dist.ray.virtual_runtime_env() (in Ray Train, RunConfig's worker_runtime_env)"

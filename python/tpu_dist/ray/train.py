@@ -1,7 +1,6 @@
 """Ray Train's `TorchTrainer` on tpu_dist."""
 
 import functools
-import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from ray.air._internal import device_manager
 from ray.train.torch.config import TorchConfig, _TorchBackend
 
-from tpu_dist import _native, _patches
+from tpu_dist import _environment, _native, _patches
 from tpu_dist.ray import _join
 
 
@@ -46,8 +45,8 @@ def _select_device_manager() -> None:
 
 def _use_tpu() -> None:
     _patches.apply(_patches.RAY_TRAIN)
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(torch.device("tpu"))
-    os.environ["NODE_RANK"] = os.environ["GROUP_RANK"]
+    node_rank = str(_environment.required("GROUP_RANK"))
+    _environment.set_variables({"ACCELERATE_TORCH_DEVICE": str(torch.device("tpu")), "NODE_RANK": node_rank})
 
 
 class _TpuDistBackend(_TorchBackend):

@@ -1,6 +1,5 @@
 """Promises that sibling groups make the same calls during a training step, where TorchTitan is known to."""
 
-import os
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torchtitan.components.optim.optimizer import Adam, AdamW
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
 
+from tpu_dist import _environment
 from tpu_dist._compat import wrap
 from tpu_dist._regions import promised
 
@@ -34,7 +34,7 @@ def _holds(engine: Any) -> bool:
     """Every rank comes to the same answer. A pipeline's stages work at different times."""
     config = engine.config
     return (
-        "TPU_DIST_SUBGROUPS" not in os.environ
+        not _environment.is_set("TPU_DIST_SUBGROUPS")
         and type(engine) is TrainingEngine
         and isinstance(config, Trainer.Config)
         and not engine.parallelism_context.pp_enabled
