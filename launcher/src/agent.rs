@@ -1,7 +1,8 @@
 //! The event loop of one host: it joins the member, the network, the workers and the signals.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
@@ -10,14 +11,14 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 use tpu_dist_settings::vars;
 
-use crate::net::{Link, LinkEvent, Network};
+use crate::conclusion::{self, Traces};
+use crate::net::{Link, LinkEvent, Network, own_addresses};
 use crate::output::{self, Folders, say, without_shown_tables};
-use crate::plan::{AttemptPaths, Backend, Plan};
+use crate::plan::{Backend, Plan};
 use crate::process::guardian::{Lifeline, RELAYED};
 use crate::process::{self, Request, WorkerEvent, Workers};
 use crate::rendezvous::{Action, Assignment, Limits, Member, Stop, TICK, Verdict};
 use crate::text::count;
-use crate::{flight, summary};
 
 /// torchrun's default `read_timeout`.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -31,28 +32,49 @@ pub fn run(plan: Plan, lifeline: Lifeline) -> Result<i32> {
     output::open()?;
     process::raise_file_limit();
     if let Some(filter) = plan.env.text(vars::TPU_DIST_LOG) {
-        // Reporting that stderr is closed, on stderr, would panic.
-        let log = tracing_subscriber::fmt().log_internal_errors(false);
-        log.with_env_filter(filter).with_writer(std::io::stderr).init();
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| output::Log).init();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let plan = Arc::new(plan);
-    let folders = Folders::create(&plan)?;
-    if folders.wanted {
-        say(format!("logs are in {}", folders.run.display()));
-    }
-    let (verdict, last) = runtime
-        .block_on(async { Agent::new(plan.clone(), &folders)?.run(lifeline).await })
-        .unwrap_or_else(|error| (Verdict::error(format!("{error:#}")), None));
+    let code = runtime.block_on(supervise(Arc::new(plan), lifeline));
     // A lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
-    conclude(&plan, &folders, &verdict, last);
-    output::flush();
-    Ok(verdict.code)
+    code
 }
 
-/// An attempt's files, and when it began.
-type Traces = (Arc<AttemptPaths>, SystemTime);
+async fn supervise(plan: Arc<Plan>, lifeline: Lifeline) -> Result<i32> {
+    let mut signals = listen(&plan.stop_signals, lifeline)?;
+    let folders = Folders::create(&plan)?;
+    let mut agent = Agent::new(plan.clone(), &folders).inspect_err(|_| folders.tidy())?;
+    let verdict = agent.run(&mut signals).await.unwrap_or_else(|error| Verdict::error(format!("{error:#}")));
+    let Agent { attempts, interrupted, network, .. } = agent;
+    network.stop_listening();
+    conclusion::announce(&plan, &verdict, &attempts);
+    folders.tidy();
+
+    let stopped_by = deliver_output(interrupted.is_some(), &mut signals).await;
+    if verdict.code != 0 || !output::has_lost_output() {
+        return Ok(verdict.code);
+    }
+    say("the job succeeded, but some of its output is lost");
+    deliver_output(stopped_by.is_some() || interrupted.is_some(), &mut signals).await;
+    Ok(stopped_by.map_or(1, |signal| 128 + signal as i32))
+}
+
+/// Waits for the readers of stdout and stderr, and gives the signal that cut the wait short, if one did.
+async fn deliver_output(is_stopped: bool, signals: &mut mpsc::UnboundedReceiver<Signal>) -> Option<Signal> {
+    let (is_stopped, mut stopped_by) = (Arc::new(AtomicBool::new(is_stopped)), None);
+    let shared = is_stopped.clone();
+    let mut flushing = tokio::task::spawn_blocking(move || output::flush(&shared));
+    loop {
+        tokio::select! {
+            _ = &mut flushing => return stopped_by,
+            Some(signal) = signals.recv() => if !RELAYED.contains(&signal) {
+                stopped_by.get_or_insert(signal);
+                is_stopped.store(true, Ordering::Relaxed);
+            },
+        }
+    }
+}
 
 struct Agent<'a> {
     plan: Arc<Plan>,
@@ -62,13 +84,13 @@ struct Agent<'a> {
     network: Network,
     link: Option<Link>,
     workers: Option<Workers>,
-    last: Option<Traces>,
+    attempts: Vec<Traces>,
     interrupted: Option<Instant>,
 }
 
 impl<'a> Agent<'a> {
     fn new(plan: Arc<Plan>, folders: &'a Folders) -> Result<Self> {
-        let (hello, conf) = (plan.hello()?, &plan.meeting.conf);
+        let (hello, conf) = (plan.hello(own_addresses())?, &plan.meeting.conf);
         // With etcd, another host may take a lost coordinator's place, which is worth a longer wait.
         let usual = if matches!(plan.meeting.backend, Backend::Etcd(_)) {
             conf.join_timeout
@@ -82,19 +104,18 @@ impl<'a> Agent<'a> {
         };
         Ok(Self {
             member: Member::new(hello.clone(), limits, Duration::ZERO),
-            network: Network::new(plan.meeting.clone(), hello, plan.rules(), plan.program.python.clone()),
+            network: Network::new(plan.meeting.clone(), hello, plan.rules(), plan.program.python.clone())?,
             start: Instant::now(),
             link: None,
             workers: None,
-            last: None,
+            attempts: Vec::new(),
             interrupted: None,
             plan,
             folders,
         })
     }
 
-    async fn run(mut self, lifeline: Lifeline) -> Result<(Verdict, Option<Traces>)> {
-        let mut signals = listen(&self.plan.stop_signals, lifeline)?;
+    async fn run(&mut self, signals: &mut mpsc::UnboundedReceiver<Signal>) -> Result<Verdict> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let verdict = loop {
@@ -110,8 +131,9 @@ impl<'a> Agent<'a> {
             }
         };
         let _ =
-            tokio::time::timeout(self.plan.meeting.conf.close_timeout, self.network.close(self.link)).await;
-        Ok((verdict, self.last))
+            tokio::time::timeout(self.plan.meeting.conf.close_timeout, self.network.close(self.link.take()))
+                .await;
+        Ok(verdict)
     }
 
     /// Does what the member asks, up to its request to exit.
@@ -148,12 +170,12 @@ impl<'a> Agent<'a> {
             };
             say(format!("starting {ranks} of {}, on {}", at.world_size, count(at.hosts, "host")));
         }
-        self.network.store.reset();
+        self.network.begin(&at)?;
         output::forget_tables();
-        let paths = Arc::new(self.folders.attempt(&self.plan, at.attempt));
-        if let Some((earlier, _)) = self.last.replace((paths.clone(), SystemTime::now())) {
-            self.folders.discard_flight(&earlier);
-        }
+        let id = self.plan.meeting.key.derive("attempt id", &at.nonce).to_hex()[..16].to_owned();
+        let paths = Arc::new(self.folders.attempt(&self.plan, at.attempt, id));
+        let ranks = at.first_rank..at.first_rank + self.plan.devices.workers;
+        self.attempts.push(Traces { number: at.attempt, paths: paths.clone(), ranks });
         self.workers = Some(Workers::start(self.plan.clone(), at, paths)?);
         Ok(())
     }
@@ -209,6 +231,8 @@ fn listen(stop_signals: &[Signal], lifeline: Lifeline) -> Result<mpsc::Unbounded
         let (mut stream, sender) = (unix::signal(SignalKind::from_raw(signal as i32))?, sender.clone());
         tokio::spawn(async move { while stream.recv().await.is_some() && sender.send(signal).is_ok() {} });
     }
+    // With a handler, a write past the limit on file sizes is an error, and not the end of the job.
+    drop(unix::signal(SignalKind::from_raw(Signal::SIGXFSZ as i32))?);
     SigSet::all().thread_unblock()?;
     std::thread::Builder::new().name("lifeline".into()).spawn(move || {
         lifeline.wait();
@@ -219,47 +243,4 @@ fn listen(stop_signals: &[Signal], lifeline: Lifeline) -> Result<mpsc::Unbounded
         std::process::exit(128 + Signal::SIGKILL as i32);
     })?;
     Ok(receiver)
-}
-
-/// Says how the job ended, and leaves only the files that are worth keeping.
-fn conclude(plan: &Plan, folders: &Folders, verdict: &Verdict, last: Option<Traces>) {
-    let mut records = None;
-    if verdict.code != 0 {
-        let outcome = if last.is_some() && verdict.failures.is_empty() {
-            "the job stopped: "
-        } else if last.is_some() {
-            "the job failed: "
-        } else {
-            ""
-        };
-        say(without_shown_tables(&format!("{outcome}{}", summary::describe(verdict))));
-        if let Some(path) = plan.env.text(vars::TORCHELASTIC_ERROR_FILE)
-            && let Err(error) = summary::write_error_file(path.as_ref(), verdict)
-        {
-            say(format!("cannot write the error file {path}: {error}"));
-        }
-        records = last
-            .as_ref()
-            .filter(|traces| has_flight_records(traces))
-            .map(|(paths, _)| paths.flight.as_path());
-    } else if !verdict.reason.is_empty() {
-        say(verdict.reason.clone());
-    }
-    let of_this_host = || flight::report(plan.program.python.as_ref()?, records?);
-    let report = verdict.report.clone().or_else(of_this_host).unwrap_or_default();
-    let indented: String = without_shown_tables(&report).lines().map(|line| format!("\n  {line}")).collect();
-    if let Some(folder) = records {
-        say(format!("flight records are in {}{indented}", folder.display()));
-    } else if !report.is_empty() {
-        say(format!("flight records are on other hosts{indented}"));
-    }
-    if let (None, Some((paths, _))) = (records, &last) {
-        folders.discard_flight(paths);
-    }
-    folders.tidy(records);
-}
-
-fn has_flight_records((paths, started): &Traces) -> bool {
-    let mut files = std::fs::read_dir(&paths.flight).into_iter().flatten().flatten();
-    files.any(|file| flight::is_written_since(&file.path(), *started))
 }

@@ -44,6 +44,7 @@ fn launch() -> Result<i32> {
         true => error,
         false => anyhow!("{error:#} (with flags from {})", flags.variables.join(", ")),
     })?;
+    plan.check_worker_env()?;
     for note in &plan.notes {
         let _ = writeln!(std::io::stderr(), "tpurun: {note}");
     }

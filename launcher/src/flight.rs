@@ -5,13 +5,16 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use crate::process::helper;
+use crate::helper;
+use crate::output::temporary_folder;
+use crate::plan::AttemptPaths;
 use crate::rendezvous::{Assignment, Blame, Excerpt, Failure};
 
 /// The most that is read of a record, and that a host sends. JSON may double it on its way.
@@ -34,19 +37,21 @@ fn file_name(rank: u32) -> String {
     format!("rank-{rank}.json")
 }
 
-/// A folder of the user's may also hold the records of earlier jobs.
-pub fn is_written_since(path: &Path, started: SystemTime) -> bool {
-    // File times come from a coarser clock.
-    let since = started - Duration::from_millis(50);
-    path.metadata().and_then(|file| file.modified()).is_ok_and(|written| written >= since)
-}
-
 impl Record {
-    pub fn read(folder: &Path, rank: u32, started: SystemTime) -> Option<Self> {
-        let path = Some(folder.join(file_name(rank)))
-            .filter(|path| path.is_file() && is_written_since(path, started))?;
+    /// `rank`'s record of this attempt. In a shared folder another job may have set it aside, or left its own.
+    pub fn read(paths: &AttemptPaths, rank: u32) -> Option<Self> {
+        let folder = paths.flight.as_ref()?;
+        let names = [file_name(rank), format!("rank-{rank}.{}.json", paths.id)];
+        let is_ours = |record: &Self| {
+            !folder.is_shared || record.header.get("attempt").and_then(Value::as_str) == Some(&paths.id)
+        };
+        names.iter().filter_map(|name| Self::from_file(&folder.path.join(name), rank)).find(is_ours)
+    }
+
+    fn from_file(path: &Path, rank: u32) -> Option<Self> {
         let mut bytes = Vec::new();
-        File::open(path).ok()?.take(MAX_HOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
+        let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+        file.take(MAX_HOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
         let text = String::from_utf8_lossy(&bytes);
         let (header, calls) = text.split_at(text.find('\n').unwrap_or(text.len()));
         let is_call = |line: &&str| line.ends_with('}') && !line.contains(|c| c < ' ');
@@ -85,17 +90,38 @@ pub fn excerpts(records: Vec<Record>, at: &Assignment) -> Vec<Excerpt> {
     records.into_iter().filter_map(cut).collect()
 }
 
-/// `tpu-dist report` of a folder. No worker may be running, as their supervisor reaps every child.
-pub fn report(python: &Path, folder: &Path) -> Option<String> {
-    helper::output(Command::new(python).args(["-m", "tpu_dist", "report"]).arg(folder), REPORT_TIMEOUT).ok()
+/// Whether any of `ranks` has left a record of this attempt.
+pub fn exist(paths: &AttemptPaths, mut ranks: Range<u32>) -> bool {
+    match &paths.flight {
+        // A group that was shrunk keeps its records in a subfolder.
+        Some(folder) if !folder.is_shared => has_file(&folder.path),
+        _ => ranks.any(|rank| Record::read(paths, rank).is_some()),
+    }
+}
+
+fn has_file(folder: &Path) -> bool {
+    let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_type().is_ok_and(|kind| !kind.is_dir() || has_file(&entry.path())))
+}
+
+/// `tpu-dist report` of this host's records. No worker may be running, as their supervisor reaps every child.
+pub fn report(python: &Path, paths: &AttemptPaths) -> Option<String> {
+    let folder = paths.flight.as_ref()?;
+    run_report(python, &folder.path, folder.is_shared.then_some(&paths.id))
 }
 
 /// The same, of the excerpts of all hosts.
 pub fn report_excerpts(python: &Path, excerpts: Vec<Excerpt>) -> Option<String> {
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let folder = tempfile::Builder::new().prefix("tpurun_report_").permissions(private).tempdir().ok()?;
+    let folder = temporary_folder("tpurun_report_").ok()?;
     for Excerpt { rank, text } in excerpts {
         std::fs::write(folder.path().join(file_name(rank)), text).ok()?;
     }
-    report(python, folder.path())
+    run_report(python, folder.path(), None)
+}
+
+fn run_report(python: &Path, folder: &Path, attempt: Option<&str>) -> Option<String> {
+    let mut command = Command::new(python);
+    command.args(["-m", "tpu_dist", "report"]).arg(folder);
+    command.args(attempt.map(|attempt| format!("--attempt={attempt}")));
+    helper::output(&mut command, REPORT_TIMEOUT).ok()
 }

@@ -9,20 +9,21 @@
 //!
 //! A launch goes through the modules in this order: `flags` and `discovery` give a `plan`; the `agent`
 //! meets the other hosts (`rendezvous` decides, `net` carries), starts the workers (`process`), labels
-//! what they write (`output`) and ends with a `summary`, for which it reads their `flight` records.
+//! what they write (`output`) and ends with a `conclusion`, for which it reads their `flight` records.
 
 mod agent;
 mod command;
+mod conclusion;
 mod discovery;
 mod endpoint;
 mod flags;
 mod flight;
+mod helper;
 mod net;
 mod output;
 mod plan;
 mod process;
 mod rendezvous;
-mod summary;
 mod text;
 
 pub use command::tpurun;

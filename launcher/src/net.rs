@@ -1,15 +1,17 @@
-//! The rendezvous's two drivers, and the sockets under them.
+//! Carries the rendezvous between hosts.
 //!
-//! A driver only settles which host coordinates. Built in, that is the host of the endpoint; with etcd,
-//! the holder of a lease. Members then talk to it directly, through its [`listener`].
+//! An `election` settles which host coordinates. That host runs a `server`, and every host has a `link` to it: a
+//! `connection` that has passed the `handshake`, and with no token the `admission` rules. Each host's `listener`
+//! takes these connections, and those of the workers' store.
 
-mod built_in;
-mod channel;
-#[cfg_attr(not(feature = "etcd"), path = "net/without_etcd.rs")]
-mod etcd;
-mod event_loop;
+mod admission;
+mod connection;
+mod election;
+mod error;
+mod handshake;
 mod link;
 mod listener;
+mod server;
 
-pub use etcd::EtcdAccess;
+pub use admission::own_addresses;
 pub use link::{Link, LinkEvent, Network};

@@ -3,10 +3,15 @@
 mod console;
 mod folders;
 mod lines;
+mod log_file;
 mod pump;
+mod remarks;
+mod sinks;
 mod tables;
 
-pub use console::{flush, open, say};
-pub use folders::Folders;
-pub use pump::{Pump, Sinks, Tail};
+pub use console::{Log, flush, has_lost_output, open, say, say_lost};
+pub use folders::{Folders, temporary_folder};
+pub use pump::{Pump, Tail};
+pub use remarks::Remarks;
+pub use sinks::Sinks;
 pub use tables::{forget_tables, without_shown_tables};

@@ -5,14 +5,19 @@ mod conf;
 mod cpus;
 mod describe;
 mod devices;
+mod etcd;
+mod identity;
 mod logs;
 mod meeting;
 mod one_host;
 mod packages;
 mod program;
 mod secrets;
+mod signals;
+mod size;
 mod worker_env;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -26,16 +31,15 @@ use crate::flags::Flags;
 use crate::rendezvous::{Hello, Rules};
 
 pub use binding::Core;
-pub use conf::Conf;
-#[cfg(feature = "etcd")]
-pub use conf::EtcdConf;
 pub use devices::{Devices, slice_of_this_host};
-pub use logs::{Logs, Stream};
-pub use meeting::{Backend, Meeting};
+#[cfg(feature = "etcd")]
+pub use etcd::{EtcdAccess, EtcdTls};
+pub use identity::JobIdentity;
+pub use logs::{AttemptPaths, FlightFolder, Logs, Stream};
+pub use meeting::{Backend, ListedHosts, Meeting};
 pub use packages::{has_tpus, install_command};
 pub use program::Program;
-pub use secrets::{JobKey, random};
-pub use worker_env::AttemptPaths;
+pub use secrets::random;
 
 pub struct Plan {
     pub env: Env,
@@ -69,7 +73,7 @@ impl Plan {
             &env,
             Scope { tpus, slice: alone != OneHost::Asked, other_hosts: alone == OneHost::No },
         )?;
-        let size = meeting::size(flags, &env, &found, &mut notes)?;
+        let size = size::choose(flags, &env, &found, &mut notes)?;
         if size.max == 1 && alone != OneHost::Asked {
             one_host::refuse_part_of_slice(&found, &env)?;
         }
@@ -89,8 +93,8 @@ impl Plan {
         };
         let cpus =
             flags.numa_binding.map(|mode| binding::choose(mode, &devices.numa_nodes(), &env, &mut notes));
-        let plan = Self {
-            stop_signals: stop_signals(&flags.signals_to_handle)?,
+        Ok(Self {
+            stop_signals: signals::stop_signals(&flags.signals_to_handle)?,
             cpus: cpus.unwrap_or_default(),
             role: flags.role.clone(),
             max_restarts: flags.max_restarts,
@@ -105,12 +109,11 @@ impl Plan {
             logs,
             grace,
             notes,
-        };
-        plan.check_worker_env().map(|()| plan)
+        })
     }
 
     /// How this host introduces itself.
-    pub fn hello(&self) -> Result<Hello> {
+    pub fn hello(&self, addresses: Vec<IpAddr>) -> Result<Hello> {
         let size = self.meeting.size;
         let terms = [
             ("version", Flags::command().render_version().trim().to_owned()),
@@ -123,6 +126,8 @@ impl Plan {
             id: u64::from_le_bytes(random()?),
             name: self.hostname.clone(),
             terms: terms.map(|(name, value)| (name.to_owned(), value)).into(),
+            has_job_id: self.meeting.has_job_id,
+            addresses,
             position: self.meeting.position.clone(),
             workers: self.devices.workers,
             role: self.role.clone(),
@@ -173,24 +178,4 @@ fn refuse_unsupported(flags: &Flags, env: &Env, notes: &mut Vec<String>) -> Resu
         }
     }
     Ok(())
-}
-
-fn stop_signals(list: &str) -> Result<Vec<Signal>> {
-    use Signal::*;
-    let mut signals = Vec::new();
-    for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
-        let upper = name.to_uppercase();
-        match format!("SIG{}", upper.trim_start_matches("SIG")).parse() {
-            Ok(SIGUSR1 | SIGUSR2) => {}
-            Ok(SIGKILL | SIGSTOP | SIGCHLD | SIGSEGV | SIGILL | SIGFPE | SIGBUS | SIGPIPE) => {
-                bail!("--signals-to-handle: {name} cannot be handled")
-            }
-            // Under nohup, a closed terminal must not end the job.
-            Ok(SIGHUP) if crate::process::guardian::is_ignored(SIGHUP) => {}
-            Ok(signal) if !signals.contains(&signal) => signals.push(signal),
-            Ok(_) => {}
-            Err(_) => bail!("--signals-to-handle: {name} is not a signal's name, such as SIGTERM"),
-        }
-    }
-    Ok(signals)
 }

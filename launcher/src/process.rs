@@ -2,7 +2,6 @@
 
 mod failure;
 pub mod guardian;
-pub mod helper;
 mod spawn;
 mod tree;
 mod workers;

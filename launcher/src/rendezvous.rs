@@ -7,27 +7,21 @@
 //! `keep_alive_timeout` has been answered. The coordinator starts an attempt only when every host of the one before
 //! has said that its workers are gone, or has been silent for its `keep_alive_timeout` and its grace period.
 
+mod clock;
 mod coordinator;
 mod member;
 mod message;
 mod roster;
+mod rules;
 #[cfg(test)]
 mod simulation;
+mod summary;
 
-pub use coordinator::{Coordinator, Output, Rules};
+pub use clock::{TICK, Time};
+pub use coordinator::{Coordinator, Output};
 pub use member::{Action, Limits, Member, Stop};
 pub use message::{
-    Assignment, Blame, Contact, Excerpt, Failure, Hello, Ledger, Order, Position, Report, Verdict,
+    Assignment, Blame, Conn, Contact, Excerpt, Failure, Hello, Ledger, Order, Position, Report, Verdict,
 };
-
-/// Time since some fixed moment on this host. Hosts never compare theirs.
-pub type Time = std::time::Duration;
-
-/// Identifies a connection to the coordinator. Later ones have larger numbers.
-pub type Conn = u64;
-
-/// The most hosts in a job.
-pub const MAX_HOSTS: u32 = 65_536;
-
-/// How often a driver calls `handle_tick`.
-pub const TICK: Time = Time::from_millis(100);
+pub use rules::{MAX_HOSTS, Rules};
+pub use summary::{describe, write_error_file};

@@ -6,6 +6,8 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
+use nix::errno::Errno;
+
 /// How many items a message names before it only counts the rest.
 const MAX_LISTED: usize = 8;
 
@@ -33,6 +35,18 @@ pub fn count(number: impl Display, noun: &str) -> String {
 /// "1.5 s".
 pub fn seconds(duration: Duration) -> String {
     format!("{} s", (duration.as_secs_f64() * 10.0).round() / 10.0)
+}
+
+/// An I/O error as part of a sentence.
+pub fn io_error(error: &io::Error) -> String {
+    match (error.kind(), error.raw_os_error()) {
+        (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset, _) => {
+            "the connection was closed".into()
+        }
+        (io::ErrorKind::TimedOut, _) => "no answer".into(),
+        (_, Some(number)) => Errno::from_raw(number).desc().to_lowercase(),
+        (_, None) => error.to_string(),
+    }
 }
 
 /// At most the last `limit` bytes of `text`, cut between characters.

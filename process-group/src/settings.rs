@@ -51,6 +51,8 @@ pub struct Settings {
     pub dump: Option<PathBuf>,
     /// Where flight records go: `TPU_DIST_FLIGHT_DIR`.
     pub flight_dir: Option<PathBuf>,
+    /// What the flight records call this attempt: `TPU_DIST_ATTEMPT_ID`.
+    pub attempt: Option<String>,
     /// The program above.
     pub frontend: Arc<dyn Frontend>,
 }
@@ -107,6 +109,7 @@ impl Settings {
             heartbeat_timeout: env.value(vars::TPU_DIST_HEARTBEAT_TIMEOUT)?,
             dump: env.path(vars::TPU_DIST_DUMP).map(PathBuf::from),
             flight_dir: env.path(vars::TPU_DIST_FLIGHT_DIR).map(PathBuf::from),
+            attempt: env.get(vars::TPU_DIST_ATTEMPT_ID)?,
             frontend: Arc::new(()),
         })
     }

@@ -38,9 +38,9 @@ fn name_ranks(ranks: Vec<u32>) -> String {
 
 /// The diagnosis of the flight records in `folder`.
 #[pyfunction]
-fn report(py: Python, folder: PathBuf) -> PyResult<String> {
+fn report(py: Python, folder: PathBuf, attempt: Option<String>) -> PyResult<String> {
     // This must work without torch, which the package's own exception classes need.
-    py.detach(|| tpu_dist_process_group::report(&folder))
+    py.detach(|| tpu_dist_process_group::report(&folder, attempt.as_deref()))
         .map_err(|error| pyo3::exceptions::PyValueError::new_err(error.to_string()))
 }
 

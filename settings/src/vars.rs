@@ -62,6 +62,8 @@ table! {
     TPU_DIST_SHM_DIR: Text, default "/dev/shm";
     /// The folder for flight records.
     TPU_DIST_FLIGHT_DIR: Text;
+    /// What tells the flight records of one attempt from any others.
+    TPU_DIST_ATTEMPT_ID: Text;
     /// A folder for each module.
     TPU_DIST_DUMP: TextOrOff;
     /// A `tracing` filter.

@@ -2,12 +2,14 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use crate::wire::{self, MAX_KEY_BYTES, MAX_REQUEST_BYTES, MAX_REQUEST_KEYS, MAX_VALUE_BYTES, command};
+use crate::wire::{self, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_VALUE_BYTES, command};
 
 /// The longest pause between tries to connect.
 const MAX_PAUSE: Duration = Duration::from_millis(250);
 /// One address that drops packets must not use up the time of the others.
 const MAX_DIAL: Duration = Duration::from_secs(3);
+/// The most that this client reads in one answer.
+const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 /// A blocking connection to a TCPStore. Keys are the ones that `torch.distributed.TCPStore` sees.
 ///
@@ -96,7 +98,7 @@ impl Client {
     /// The values of `keys`, which must exist, in one request. They may have 64 MiB in all.
     pub fn multi_get(&mut self, keys: &[impl AsRef<str>]) -> io::Result<Vec<Vec<u8>>> {
         self.send(&listed(command::MULTI_GET, keys)?)?;
-        let mut room = MAX_REQUEST_BYTES;
+        let mut room = MAX_ANSWER_BYTES;
         let read = |_| self.read_value(room.min(MAX_VALUE_BYTES)).inspect(|value| room -= value.len());
         keys.iter().map(read).collect()
     }

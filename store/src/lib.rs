@@ -8,7 +8,7 @@
 //! # let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 //! # let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
 //! # let port = listener.local_addr()?.port();
-//! # let serving = tpu_dist_store::Server::default().serve(listener, |stream, _| Some(stream));
+//! # let serving = async move { tpu_dist_store::Server::default().serve(listener.accept().await?.0).await };
 //! # std::thread::spawn(move || runtime.block_on(serving));
 //! let mut store = tpu_dist_store::Client::connect("127.0.0.1", port, Duration::from_secs(10))?;
 //! assert_eq!(store.try_get("greeting")?, None);

@@ -1,16 +1,16 @@
-//! Accepts clients and moves bytes between their sockets and the table.
+//! Moves bytes between clients' sockets and the table.
 
 mod request;
 mod table;
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
-use tokio::task::JoinSet;
 
 use crate::wire::{self, command};
 use request::Request;
@@ -21,48 +21,24 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A TCPStore server. Clones share one store.
 ///
-/// A client that exceeds a limit is disconnected: 8 KiB for a key, 8 MiB for a value, 131,072 keys or
-/// 64 MiB for one request, and 2 GiB for the whole store.
+/// A client that exceeds a limit is disconnected. Three are those of torch's server: 8 KiB for a key, 8 MiB for a
+/// value as it is sent, and 131,072 keys for a request. The fourth is 2 GiB, for the store, a request or an answer.
 #[derive(Clone, Default)]
 pub struct Server {
     table: watch::Sender<Arc<Mutex<Table>>>,
 }
 
 impl Server {
-    /// Serves `listener` until the future is dropped, which also disconnects its clients.
-    ///
-    /// Another protocol can share the port. `divert` gets each connection with the first byte that is waiting on it,
-    /// and gives back those that are for the store. A store's client begins with a zero.
-    pub async fn serve(
-        self,
-        listener: TcpListener,
-        divert: impl Fn(TcpStream, u8) -> Option<TcpStream> + Clone + Send + 'static,
-    ) {
-        let mut clients = JoinSet::new();
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(clients.spawn(self.clone().serve_client(stream, divert.clone()))),
-                // Out of descriptors, most likely. The backlog holds the client meanwhile.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
-            while clients.try_join_next().is_some() {}
-        }
-    }
-
-    /// Serves one accepted connection until it closes or the store is reset.
-    async fn serve_client(self, stream: TcpStream, divert: impl Fn(TcpStream, u8) -> Option<TcpStream>) {
-        let mut first = [0];
-        let Ok(Ok(1)) = tokio::time::timeout(HELLO_TIMEOUT, stream.peek(&mut first)).await else { return };
-        let Some(stream) = divert(stream, first[0]) else { return };
+    /// Serves one client until it leaves or the store is reset. The error says why the store dropped it.
+    pub async fn serve(self, stream: TcpStream) -> io::Result<()> {
         let mut resets = self.table.subscribe();
         let table = resets.borrow_and_update().clone();
-        let peer = stream.peer_addr().ok();
-        let outcome = tokio::select! {
-            outcome = converse(stream, &table) => outcome,
+        tokio::select! {
+            Err(error) = converse(stream, &table) => match error.kind() {
+                io::ErrorKind::InvalidData => Err(error),
+                _ => Ok(()),
+            },
             _ = resets.changed() => Ok(()),
-        };
-        if let Some(error) = outcome.err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
-            tracing::warn!(?peer, "the store dropped a client: {error}");
         }
     }
 
@@ -93,7 +69,7 @@ impl Drop for Waiting<'_> {
     }
 }
 
-async fn converse(stream: TcpStream, table: &Mutex<Table>) -> io::Result<()> {
+async fn converse(stream: TcpStream, table: &Mutex<Table>) -> io::Result<Infallible> {
     stream.set_nodelay(true)?;
     let mut stream = BufReader::with_capacity(1024, stream);
     let mut hello = [0; 5];

@@ -3,13 +3,15 @@
 
 /// The longest key, as in torch's server.
 pub const MAX_KEY_BYTES: usize = 8 << 10;
-/// The longest value, as in torch's server.
+/// The longest value that can be sent, as in torch's server. Appending can make a longer one.
 pub const MAX_VALUE_BYTES: usize = 8 << 20;
 
-/// The most bytes of keys and values in one request, or in its answer.
-pub(crate) const MAX_REQUEST_BYTES: usize = 64 << 20;
 /// The most keys in one request.
 pub(crate) const MAX_REQUEST_KEYS: usize = 128 << 10;
+
+/// The most bytes of keys and values in the store, in one request, or in its answer.
+#[cfg(feature = "server")]
+pub(crate) const MAX_STORE_BYTES: usize = 2 << 30;
 
 /// A connection opens with `VALIDATE` and this number.
 pub(crate) const MAGIC: u32 = 0x3C85_F7CE;

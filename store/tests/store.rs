@@ -12,7 +12,12 @@ fn serve() -> (Server, u16) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let (server, port) = (Server::default(), listener.local_addr().unwrap().port());
-    let serving = server.clone().serve(listener, |stream, _| Some(stream));
+    let shared = server.clone();
+    let serving = async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(shared.clone().serve(stream));
+        }
+    };
     std::thread::spawn(move || runtime.block_on(serving));
     (server, port)
 }

@@ -1,178 +1,43 @@
-//! Gets this host a connection to the coordinator, whichever driver says who that is.
+//! Gets this host a connection to the coordinator, and gets it another when that is lost.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use tokio::net::TcpStream;
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
-use tpu_dist_store::Server;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::channel::{Channel, Side, Transport, is_refusal};
-use super::event_loop::{EventLoop, Lease};
-use super::{built_in, etcd, listener};
-use crate::endpoint::Endpoint;
+use super::admission::Denial;
+use super::connection::Connection;
+use super::election::{Leader, advertise, elect};
+use super::error::ConnectError;
+use super::handshake::{Handshake, HandshakeError};
+use super::listener::Listener;
+use super::server::{Lease, Server};
 use crate::plan::{Backend, Meeting, random};
-use crate::rendezvous::{Contact, Coordinator, Hello, Ledger, Order, Report, Rules, Time};
+use crate::rendezvous::{Assignment, Contact, Coordinator, Hello, Ledger, Order, Report, Rules, Time};
+use crate::text::io_error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Kubernetes lets a pod's name be cached for 30 s.
+const NAME_CACHE_TIMEOUT: Duration = Duration::from_secs(40);
 
 pub enum LinkEvent {
     Trouble(String),
     Fatal(String),
-    Up { contact: Contact, remote: Option<String> },
+    /// `remote` is the coordinator, as messages name it, unless it is in this process.
+    Up {
+        contact: Contact,
+        remote: Option<String>,
+    },
     Order(Order),
     Down(String),
-}
-
-pub enum Obstacle {
-    /// Worth another try. The text reads on from "waiting for".
-    Passing(String),
-    Fatal(String),
-}
-
-pub struct Connection {
-    channel: Channel,
-    contact: Contact,
-    /// The coordinator, as messages name it, unless it is in this process.
-    remote: Option<String>,
-}
-
-/// What outlives any one connection.
-pub struct Site {
-    pub meeting: Meeting,
-    hello: Hello,
-    rules: Rules,
-    python: Option<PathBuf>,
-    store: Server,
-    event_loop: watch::Sender<Option<EventLoop>>,
-    /// The listener's port, once it is open.
-    pub port: Option<u16>,
-    /// A coordinator has been reached before.
-    pub has_met: bool,
-    /// Tries so far, by which etcd's endpoints take turns.
-    pub tries: usize,
-    /// The coordinator that runs here, and its upkeep.
-    pub coordinator: Option<JoinHandle<()>>,
-}
-
-impl Site {
-    pub fn open_listener(&mut self, only: Option<IpAddr>, port: u16) -> io::Result<u16> {
-        let port = self.port.map_or_else(
-            || listener::open(only, port, self.store.clone(), self.event_loop.subscribe()),
-            Ok,
-        )?;
-        Ok(*self.port.insert(port))
-    }
-
-    /// Opens the listener if need be, and says where it is. `source` is this host's address towards `via`.
-    pub async fn contact(
-        &mut self,
-        source: IpAddr,
-        via: IpAddr,
-        loopback_only: bool,
-    ) -> Result<Contact, Obstacle> {
-        let addr = match self.meeting.local_addr.clone().map(|host| Endpoint { host, port: 0 }) {
-            Some(chosen) if self.meeting.size.max > 1 || chosen.is_loopback() => {
-                let found = chosen.resolve().await.ok().and_then(|addrs| addrs.first().map(SocketAddr::ip));
-                found.ok_or_else(|| Obstacle::Passing(format!("--local-addr {} to resolve", chosen.host)))?
-            }
-            _ => source,
-        };
-        let only = (loopback_only && addr.is_loopback()).then_some(addr);
-        let store_port = self
-            .open_listener(only, 0)
-            .map_err(|error| Obstacle::Fatal(format!("cannot listen for workers: {error}")))?;
-        Ok(Contact { addr, store_port, via })
-    }
-
-    /// Makes this host the coordinator. The caller runs the future, as `coordinator`.
-    pub fn become_coordinator(
-        &mut self,
-        inherited: Option<Ledger>,
-        lease: Option<Lease>,
-    ) -> Result<impl Future<Output = ()> + use<>, Obstacle> {
-        let seed = random().map_err(|error| Obstacle::Fatal(error.to_string()))?;
-        let coordinator =
-            Coordinator::new(self.rules.clone(), self.hello.clone(), inherited, seed, Time::ZERO);
-        let (event_loop, serving) = EventLoop::new(coordinator, &self.meeting, lease, self.python.clone());
-        self.event_loop.send_replace(Some(event_loop));
-        Ok(serving)
-    }
-
-    /// Connects to the coordinator in this process.
-    pub async fn join_own(&self, contact: Contact) -> Result<Connection, Obstacle> {
-        let (near, far) = tokio::io::duplex(64 << 10);
-        if let Some(event_loop) = &*self.event_loop.borrow() {
-            event_loop.receive(Box::new(far), Ipv4Addr::LOCALHOST.into());
-        }
-        let channel = self.greet(Box::new(near), "this host's coordinator").await?;
-        Ok(Connection { channel, contact, remote: None })
-    }
-
-    /// Connects to the first of `addrs` that answers, and gives this host's address and that one.
-    pub async fn dial(&self, addrs: &[SocketAddr]) -> io::Result<(TcpStream, IpAddr, IpAddr)> {
-        let mut error = io::Error::other("the name has no address");
-        for addr in addrs {
-            match self.promptly(TcpStream::connect(addr)).await {
-                // A free port in the ephemeral range can end up connected to itself.
-                Ok(stream) if stream.local_addr()? == *addr => {
-                    error = io::ErrorKind::ConnectionRefused.into()
-                }
-                Ok(stream) => {
-                    stream.set_nodelay(true)?;
-                    let source = stream.local_addr()?.ip().to_canonical();
-                    return Ok((stream, source, addr.ip()));
-                }
-                Err(failure) => error = failure,
-            }
-        }
-        Err(error)
-    }
-
-    pub async fn join(
-        &self,
-        stream: TcpStream,
-        contact: Contact,
-        name: String,
-    ) -> Result<Connection, Obstacle> {
-        let channel = self.greet(Box::new(stream), &format!("the coordinator at {name}")).await?;
-        Ok(Connection { channel, contact, remote: Some(name) })
-    }
-
-    async fn greet(&self, stream: Box<dyn Transport>, whom: &str) -> Result<Channel, Obstacle> {
-        let opening = Channel::open(stream, Side::Member, &self.meeting.key, &self.meeting.run_id);
-        self.promptly(opening).await.map_err(|error| match is_refusal(&error) {
-            true => Obstacle::Fatal(format!("{whom} {error}")),
-            false => Obstacle::Passing(format!("{whom} ({})", plainly(&error))),
-        })
-    }
-
-    pub async fn promptly<T>(&self, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        timeout(self.meeting.conf.heartbeat_timeout, step).await?
-    }
-}
-
-/// An I/O error without its number.
-pub fn plainly(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-            "the connection was closed".to_owned()
-        }
-        io::ErrorKind::TimedOut => "no answer".to_owned(),
-        _ => error.to_string().split(" (os error").next().unwrap_or_default().to_lowercase(),
-    }
-}
-
-/// This host's end of the network.
-pub struct Network {
-    site: Arc<Mutex<Site>>,
-    pub store: Server,
 }
 
 /// One try to reach the coordinator, and the connection that comes of it. Dropping it ends both.
@@ -182,39 +47,57 @@ pub struct Link {
     task: JoinHandle<()>,
 }
 
+/// This host's end of the network.
+pub struct Network {
+    connector: Arc<Mutex<Connector>>,
+    listener: Listener,
+    max_hosts: u32,
+}
+
 impl Network {
-    pub fn new(meeting: Meeting, hello: Hello, rules: Rules, python: Option<PathBuf>) -> Self {
-        let (store, event_loop) = (Server::default(), watch::Sender::new(None));
-        let site = Site {
+    pub fn new(meeting: Meeting, hello: Hello, rules: Rules, python: Option<PathBuf>) -> Result<Self> {
+        let (listener, max_hosts) = (Listener::default(), meeting.size.max);
+        let connector = Connector {
+            handshake: Arc::new(Handshake::new(&meeting)?),
+            listener: listener.clone(),
             meeting,
             hello,
             rules,
             python,
-            store: store.clone(),
-            event_loop,
-            port: None,
             has_met: false,
             tries: 0,
-            coordinator: None,
+            denied_since: None,
+            serving: None,
         };
-        Self { site: Arc::new(Mutex::new(site)), store }
+        Ok(Self { connector: Arc::new(Mutex::new(connector)), listener, max_hosts })
     }
 
     pub fn connect(&self) -> Link {
         let ((reports, outbox), (inbox, events)) = (mpsc::channel(256), mpsc::channel(256));
-        let site = self.site.clone();
+        let connector = self.connector.clone();
         let task = tokio::spawn(async move {
-            let connection = tokio::select! {
-                connection = async { keep_trying(&mut *site.lock().await, &inbox).await } => connection,
+            let joined = tokio::select! {
+                joined = async { connector.lock().await.keep_trying(&inbox).await } => joined,
                 () = inbox.closed() => None,
             };
-            let Some(Connection { channel, contact, remote }) = connection else { return };
+            let Some(Joined { connection, contact, remote }) = joined else { return };
             let _ = inbox.send(LinkEvent::Up { contact, remote: remote.clone() }).await;
-            let error = channel.relay(outbox, &inbox, LinkEvent::Order).await;
-            let why = remote.map_or("it has stepped down".to_owned(), |_| plainly(&error));
+            let error = connection.relay(outbox, &inbox, LinkEvent::Order).await;
+            let why = remote.map_or("it has stepped down".to_owned(), |_| io_error(&error));
             let _ = inbox.send(LinkEvent::Down(why)).await;
         });
         Link { reports, events, task }
+    }
+
+    /// Gives the attempt an empty store that serves only its hosts, at only the addresses that they use.
+    pub fn begin(&self, at: &Assignment) -> Result<()> {
+        self.listener.reset_store(&at.store_clients);
+        self.listener.settle(at.addr, at.hosts == self.max_hosts).context("cannot listen for workers")
+    }
+
+    /// Frees the port for the next job, while this process may still wait for the reader of its output.
+    pub fn stop_listening(&self) {
+        self.listener.close();
     }
 
     /// Lets last words leave: this host's and, if it coordinates, the verdict.
@@ -223,34 +106,143 @@ impl Network {
             drop((reports, events));
             let _ = task.await;
         }
-        let coordinator = self.site.lock().await.coordinator.take();
-        if let Some(coordinator) = coordinator {
-            let _ = coordinator.await;
+        let serving = self.connector.lock().await.serving.take();
+        if let Some(serving) = serving {
+            let _ = serving.await;
         }
     }
 }
 
-async fn keep_trying(site: &mut Site, events: &mpsc::Sender<LinkEvent>) -> Option<Connection> {
-    let mut pause = FIRST_PAUSE;
-    if site.has_met {
-        // A coordinator that accepts and then closes must not be called in a tight loop.
-        tokio::time::sleep(5 * FIRST_PAUSE).await;
-    }
-    loop {
-        let outcome = match site.meeting.backend.clone() {
-            Backend::BuiltIn { endpoint, is_host } => built_in::connect(site, &endpoint, is_host).await,
-            Backend::Etcd(access) => etcd::connect(site, &access).await,
-        };
-        match outcome {
-            Ok(connection) => {
-                site.has_met = true;
-                return Some(connection);
-            }
-            Err(Obstacle::Passing(text)) => events.send(LinkEvent::Trouble(text)).await.ok()?,
-            Err(Obstacle::Fatal(text)) => return events.send(LinkEvent::Fatal(text)).await.ok().and(None),
+struct Joined {
+    connection: Connection,
+    contact: Contact,
+    remote: Option<String>,
+}
+
+struct Connector {
+    meeting: Meeting,
+    handshake: Arc<Handshake>,
+    listener: Listener,
+    /// What a coordinator on this host needs.
+    hello: Hello,
+    rules: Rules,
+    python: Option<PathBuf>,
+    /// A coordinator has been reached before.
+    has_met: bool,
+    tries: usize,
+    /// Since when the coordinator has had another address for this host's name.
+    denied_since: Option<Instant>,
+    /// The coordinator that runs here.
+    serving: Option<JoinHandle<()>>,
+}
+
+impl Connector {
+    async fn keep_trying(&mut self, events: &mpsc::Sender<LinkEvent>) -> Option<Joined> {
+        let mut pause = FIRST_PAUSE;
+        if self.has_met {
+            // A coordinator that accepts and then closes must not be called in a tight loop.
+            sleep(5 * FIRST_PAUSE).await;
         }
-        site.tries += 1;
-        tokio::time::sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
+        loop {
+            match self.try_once().await {
+                Ok(joined) => {
+                    (self.has_met, self.denied_since) = (true, None);
+                    return Some(joined);
+                }
+                Err(ConnectError::Transient(text)) => events.send(LinkEvent::Trouble(text)).await.ok()?,
+                Err(ConnectError::Fatal(text)) => {
+                    let _ = events.send(LinkEvent::Fatal(text)).await;
+                    return None;
+                }
+            }
+            self.tries += 1;
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
     }
+
+    async fn try_once(&mut self) -> Result<Joined, ConnectError> {
+        if self.serving.is_some() && !self.can_change_leader() {
+            return Err(ConnectError::Fatal("this host's coordinator has ended".to_owned()));
+        }
+        match elect(&self.meeting, &self.listener, self.tries).await? {
+            Leader::ThisHost { contact, inherited, lease } => self.lead(contact, inherited, lease).await,
+            Leader::Other { name, addrs, advice } => self.follow(name, &addrs, advice).await,
+        }
+    }
+
+    fn can_change_leader(&self) -> bool {
+        matches!(self.meeting.backend, Backend::Etcd(_))
+    }
+
+    async fn lead(
+        &mut self,
+        contact: Contact,
+        inherited: Option<Ledger>,
+        lease: Option<Lease>,
+    ) -> Result<Joined, ConnectError> {
+        let seed = random().map_err(|error| ConnectError::Fatal(error.to_string()))?;
+        let coordinator =
+            Coordinator::new(self.rules.clone(), self.hello.clone(), inherited, seed, Time::ZERO);
+        let (server, serving) =
+            Server::start(coordinator, self.handshake.clone(), lease, self.python.clone());
+        self.listener.hand_launchers_to(server.clone());
+        self.serving = Some(serving);
+        Ok(Joined { connection: server.connect().await, contact, remote: None })
+    }
+
+    async fn follow(
+        &mut self,
+        name: String,
+        addrs: &[SocketAddr],
+        advice: &str,
+    ) -> Result<Joined, ConnectError> {
+        let (whom, limit) = (format!("the coordinator at {name}"), self.meeting.conf.heartbeat_timeout);
+        let unreached = |error| ConnectError::Transient(format!("{whom} ({}){advice}", io_error(&error)));
+        let (stream, source, via) = dial(addrs, limit).await.map_err(|error| match error.kind() {
+            // The job lived in that process, so there is nothing to come back to.
+            ErrorKind::ConnectionRefused if self.has_met && !self.can_change_leader() => {
+                ConnectError::Fatal(format!("the tpurun at {name}, which coordinated the job, is gone"))
+            }
+            _ => unreached(error),
+        })?;
+        let contact = advertise(&self.meeting, &self.listener, source.ip().to_canonical(), via.ip()).await?;
+        let opened = timeout(limit, self.handshake.connect(stream)).await;
+        let denial = match opened.map_err(|late| unreached(late.into()))? {
+            Ok(connection) => return Ok(Joined { connection, contact, remote: Some(name) }),
+            Err(HandshakeError::Io(error)) => return Err(unreached(error)),
+            Err(HandshakeError::Mismatch(why)) => return Err(ConnectError::Fatal(format!("{whom} {why}"))),
+            Err(HandshakeError::Denied(denial)) => denial,
+        };
+        let may_pass = match denial {
+            Denial::Final(_) => false,
+            Denial::Unresolved(_) => true,
+            Denial::Outdated(_) => {
+                self.denied_since.get_or_insert_with(Instant::now).elapsed() < NAME_CACHE_TIMEOUT
+            }
+        };
+        Err(match may_pass {
+            true => ConnectError::Transient(format!("{whom} to let in this host, which {}", denial.text())),
+            false => ConnectError::Fatal(format!("{whom} turned away this host, which {}", denial.text())),
+        })
+    }
+}
+
+/// Connects to the first of `addrs` that answers, and gives this host's address and that one.
+async fn dial(addrs: &[SocketAddr], limit: Duration) -> io::Result<(TcpStream, SocketAddr, SocketAddr)> {
+    let mut error = io::Error::other("the name has no address");
+    for &addr in addrs {
+        match async { timeout(limit, TcpStream::connect(addr)).await? }.await {
+            Ok(stream) => {
+                let source = stream.local_addr()?;
+                if source != addr {
+                    return Ok((stream, source, addr));
+                }
+                // A free port in the ephemeral range can end up connected to itself.
+                error = ErrorKind::ConnectionRefused.into();
+            }
+            Err(failure) => error = failure,
+        }
+    }
+    Err(error)
 }

@@ -1,110 +1,102 @@
 //! The folders of a run, laid out as torchrun's: `<log dir>/<run id>_<random>/attempt_<n>/<local rank>/`.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tpu_dist_settings::vars;
+use tempfile::TempDir;
 
-use super::Sinks;
-use crate::plan::{AttemptPaths, Plan, Stream};
-use crate::text::substitute;
+use super::console::say;
+use crate::plan::{AttemptPaths, FlightFolder, Plan, Stream};
+use crate::text::io_error;
 
 pub struct Folders {
-    /// Only this user can enter it.
-    pub run: PathBuf,
+    /// Only this user can enter it. A job that asks for no files can do without.
+    run: Option<PathBuf>,
     /// The user asked for files, so they stay.
-    pub wanted: bool,
+    wanted: bool,
+}
+
+/// A new folder in `base` that only this user can enter.
+fn private_folder(base: &Path, prefix: &str) -> io::Result<TempDir> {
+    let base = std::path::absolute(base)?;
+    fs::create_dir_all(&base)?;
+    tempfile::Builder::new().prefix(prefix).permissions(Permissions::from_mode(0o700)).tempdir_in(&base)
+}
+
+/// The same in `TMPDIR`, or else, as Python and so torchrun would have it, in `/tmp`.
+pub fn temporary_folder(prefix: &str) -> io::Result<TempDir> {
+    private_folder(&std::env::temp_dir(), prefix)
+        .or_else(|error| private_folder(Path::new("/tmp"), prefix).or(Err(error)))
 }
 
 impl Folders {
     pub fn create(plan: &Plan) -> Result<Self> {
         let logs = &plan.logs;
         let chosen = logs.dir.as_ref().filter(|_| !logs.is_discarded());
-        let base = std::path::absolute(chosen.cloned().unwrap_or_else(std::env::temp_dir))?;
-        let name = plan.meeting.run_id.replace('/', "_");
-        let prefix = if chosen.is_some() { format!("{name}_") } else { "tpurun_".to_owned() };
-        let create = || {
-            fs::create_dir_all(&base)?;
-            tempfile::Builder::new()
-                .prefix(&prefix)
-                .permissions(Permissions::from_mode(0o700))
-                .tempdir_in(&base)
-        };
-        let run = create().with_context(|| format!("cannot make a log folder in {}", base.display()))?.keep();
         let has_files = |stream| {
             !logs.filters(stream).is_empty()
                 || (0..plan.devices.workers).any(|rank| logs.to_file(rank, stream))
         };
-        Ok(Self { run, wanted: chosen.is_some() || has_files(Stream::Stdout) || has_files(Stream::Stderr) })
-    }
-
-    pub fn attempt(&self, plan: &Plan, number: u32) -> AttemptPaths {
-        AttemptPaths {
-            logs: (!plan.logs.is_discarded()).then(|| self.run.join(format!("attempt_{number}"))),
-            flight: plan
-                .env
-                .text(vars::TPU_DIST_FLIGHT_DIR)
-                .map_or_else(|| self.run.join(format!("flight_{number}")), PathBuf::from),
+        let wanted = chosen.is_some() || has_files(Stream::Stdout) || has_files(Stream::Stderr);
+        let made = match chosen {
+            Some(base) => {
+                private_folder(base, &format!("{}_", plan.meeting.identity.run_id.replace('/', "_")))
+            }
+            None => temporary_folder("tpurun_"),
+        };
+        let base = chosen.cloned().unwrap_or_else(std::env::temp_dir);
+        let run = match made {
+            Err(error) if !wanted => {
+                say(format!(
+                    "cannot make a folder in {} ({}), so workers get none for error files and flight records",
+                    base.display(),
+                    io_error(&error)
+                ));
+                None
+            }
+            made => {
+                Some(made.with_context(|| format!("cannot make a log folder in {}", base.display()))?.keep())
+            }
+        };
+        if let Some(run) = run.as_ref().filter(|_| wanted) {
+            say(format!("logs are in {}", run.display()));
         }
+        Ok(Self { run, wanted })
     }
 
-    /// Removes flight records that are ours to remove.
-    pub fn discard_flight(&self, paths: &AttemptPaths) {
-        if paths.flight.starts_with(&self.run) {
-            let _ = fs::remove_dir_all(&paths.flight);
+    /// `id` tells the attempt's flight records from any others.
+    pub fn attempt(&self, plan: &Plan, number: u32, id: String) -> AttemptPaths {
+        let own = |name| self.run.as_ref().map(|run| run.join(format!("{name}_{number}")));
+        let flight = match &plan.logs.flight_dir {
+            Some(path) => Some(FlightFolder { path: path.clone(), is_shared: true }),
+            None => own("flight").map(|path| FlightFolder { path, is_shared: false }),
+        };
+        AttemptPaths { id, logs: own("attempt").filter(|_| !plan.logs.is_discarded()), flight }
+    }
+
+    /// Removes everything but flight records and the files that were asked for.
+    pub fn tidy(&self) {
+        let Some(run) = &self.run else { return };
+        for entry in fs::read_dir(run).into_iter().flatten().flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(b"flight_") {
+                remove_if_empty(&entry.path());
+            } else if !self.wanted {
+                let _ = fs::remove_dir_all(entry.path());
+            }
         }
-    }
-
-    /// Removes everything, unless it was asked for or holds `kept`.
-    pub fn tidy(&self, kept: Option<&Path>) {
-        if !self.wanted && !kept.is_some_and(|kept| kept.starts_with(&self.run)) {
-            let _ = fs::remove_dir_all(&self.run);
+        if !self.wanted {
+            let _ = fs::remove_dir(run);
         }
     }
 }
 
-impl Sinks {
-    /// Makes the worker's folder and opens the files of one of its streams.
-    pub fn open(
-        plan: &Plan,
-        paths: &AttemptPaths,
-        rank: u32,
-        local_rank: u32,
-        stream: Stream,
-    ) -> Result<Self> {
-        let append = |path: PathBuf| {
-            File::options()
-                .create(true)
-                .append(true)
-                .open(&path)
-                .with_context(|| format!("cannot open {}", path.display()))
-        };
-        if let Some(folder) = paths.of_rank(local_rank, "") {
-            fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        }
-        let (logs, name) = (&plan.logs, stream.name());
-        let file =
-            paths.of_rank(local_rank, &format!("{name}.log")).filter(|_| logs.to_file(local_rank, stream));
-        let console = logs.to_console(local_rank, stream);
-        let filtered = paths.logs.as_ref().filter(|_| console && !logs.filters(stream).is_empty());
-        let filtered =
-            filtered.map(|folder| append(folder.join(format!("filtered_{name}.log")))).transpose()?;
-        let (rank, local) = (rank.to_string(), local_rank.to_string());
-        let values = [
-            ("rank", &*rank),
-            ("local_rank", &local),
-            ("role_name", &plan.role),
-            ("hostname", &plan.hostname),
-        ];
-        Ok(Self {
-            stream,
-            label: substitute(logs.label_template(local_rank, stream), &values),
-            torch_label: format!("[rank{rank}]: "),
-            console,
-            file: file.map(append).transpose()?,
-            filtered: filtered.map(|file| (file, logs.filters(stream).to_vec())),
-        })
+/// Removes a folder that holds nothing but empty folders.
+fn remove_if_empty(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let _ = fs::remove_dir(entry.path());
     }
+    let _ = fs::remove_dir(folder);
 }

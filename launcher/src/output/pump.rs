@@ -1,19 +1,18 @@
 //! A thread that empties one pipe of one worker, so that no disk or console ever holds up the agent.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::console::{ERASE_LINE, console, say};
+use super::console::{ERASE_LINE, console};
 use super::lines::{Piece, Splitter};
+use super::sinks::Sinks;
 use super::tables::Tables;
 use crate::plan::Stream;
 
@@ -27,17 +26,25 @@ const LAST_WORDS: usize = 10;
 /// What a pipe can hold, at the largest size that an unprivileged process may give it.
 const MAX_PIPE_BYTES: usize = 1 << 20;
 
-/// Where one stream goes.
-pub struct Sinks {
-    pub stream: Stream,
-    pub label: String,
-    /// The label that torch itself puts on the lines of a traceback.
-    pub torch_label: String,
-    pub console: bool,
-    /// Gets the bytes as they were written.
-    pub file: Option<File>,
-    /// Gets the labelled lines that contain one of these.
-    pub filtered: Option<(File, Vec<String>)>,
+/// How far a worker has come, which decides how much of a reader's backlog holds it up.
+#[derive(Clone, Copy, PartialEq, Default)]
+enum Stage {
+    #[default]
+    Running,
+    /// It has been signalled, and a `print` must not keep it from saving its work.
+    Signalled,
+    /// What is left is at most a pipe's worth, and the next attempt must not wait for it.
+    Gone,
+}
+
+impl Stage {
+    fn max_queued_bytes(self) -> usize {
+        match self {
+            Self::Running => 2 << 20,
+            Self::Signalled => 64 << 20,
+            Self::Gone => usize::MAX,
+        }
+    }
 }
 
 /// The end of a worker's stderr.
@@ -80,26 +87,35 @@ impl Tail {
 
 pub struct Pump {
     pub tail: Arc<Mutex<Tail>>,
-    last_call: Arc<AtomicBool>,
+    stage: Arc<Mutex<Stage>>,
     done: oneshot::Receiver<()>,
 }
 
 impl Pump {
     pub fn start(pipe: PipeReader, sinks: Sinks) -> io::Result<Self> {
         let (finished, done) = oneshot::channel();
-        let pump = Self { tail: Arc::default(), last_call: Arc::default(), done };
-        let (tail, last_call) = (pump.tail.clone(), pump.last_call.clone());
+        let pump = Self { tail: Arc::default(), stage: Arc::default(), done };
+        let (tail, stage) = (pump.tail.clone(), pump.stage.clone());
         std::thread::Builder::new().name(sinks.stream.name().into()).spawn(move || {
-            Flow { sinks, tail, tables: Tables::default(), batch: Vec::new(), last_bar: Vec::new() }
-                .run(pipe, &last_call);
+            Flow { sinks, tail, stage, tables: Tables::default(), batch: Vec::new(), last_bar: Vec::new() }
+                .run(pipe);
             let _ = finished.send(());
         })?;
         Ok(pump)
     }
 
-    /// Waits for what is in the pipe, but not for a stranger that was handed its other end.
-    pub async fn finish(&mut self) {
-        self.last_call.store(true, Ordering::Relaxed);
+    /// The worker is being signalled.
+    pub fn make_room(&self) {
+        *self.stage.lock() = Stage::Signalled;
+    }
+
+    /// The worker is gone. What is in the pipe is passed on, but a stranger that was handed its other end is not
+    /// waited for.
+    pub fn close(&self) {
+        *self.stage.lock() = Stage::Gone;
+    }
+
+    pub async fn closed(&mut self) {
         let _ = (&mut self.done).await;
     }
 }
@@ -107,6 +123,7 @@ impl Pump {
 struct Flow {
     sinks: Sinks,
     tail: Arc<Mutex<Tail>>,
+    stage: Arc<Mutex<Stage>>,
     tables: Tables,
     batch: Vec<u8>,
     /// The bar state that a log has just been given.
@@ -114,11 +131,11 @@ struct Flow {
 }
 
 impl Flow {
-    fn run(mut self, mut pipe: PipeReader, last_call: &AtomicBool) {
+    fn run(mut self, mut pipe: PipeReader) {
         let (mut splitter, mut chunk) = (Splitter::default(), vec![0; 64 << 10]);
-        let (mut paused, mut since_last_call) = (false, 0);
-        while since_last_call <= MAX_PIPE_BYTES {
-            let closing = last_call.load(Ordering::Relaxed);
+        let (mut paused, mut since_closing) = (false, 0);
+        while since_closing <= MAX_PIPE_BYTES {
+            let closing = *self.stage.lock() == Stage::Gone;
             match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], PAUSE_MS) {
                 Ok(0) if closing => break,
                 Ok(0) if !std::mem::replace(&mut paused, true) => {
@@ -128,9 +145,11 @@ impl Flow {
                 Ok(0) | Err(_) => {}
                 Ok(_) => {
                     let Ok(length @ 1..) = pipe.read(&mut chunk) else { break };
-                    since_last_call += if closing { length.max(MAX_PIPE_BYTES / 32) } else { 0 };
+                    since_closing += if closing { length.max(MAX_PIPE_BYTES / 32) } else { 0 };
                     paused = false;
-                    self.keep(&chunk[..length]);
+                    if let Some(file) = &mut self.sinks.file {
+                        file.write(&chunk[..length]);
+                    }
                     splitter.feed(&chunk[..length], &mut |piece, text| self.emit(piece, text));
                 }
             }
@@ -139,17 +158,6 @@ impl Flow {
         splitter.finish(&mut |piece, text| self.emit(piece, text));
         self.release_rows();
         self.send();
-    }
-
-    fn keep(&mut self, bytes: &[u8]) {
-        if let Some(Err(error)) = self.sinks.file.as_mut().map(|file| file.write_all(bytes)) {
-            say(format!(
-                "cannot write the {} log of {}any more: {error}",
-                self.sinks.stream.name(),
-                self.sinks.torch_label.replace(':', "")
-            ));
-            self.sinks.file = None;
-        }
     }
 
     fn emit(&mut self, piece: Piece, text: &[u8]) {
@@ -164,7 +172,7 @@ impl Flow {
             let contains =
                 |filter: &String| text.windows(filter.len()).any(|window| window == filter.as_bytes());
             if let Some((file, _)) = filtered.as_mut().filter(|(_, filters)| filters.iter().any(contains)) {
-                let _ = file.write_all(&[label.as_bytes(), text, b"\n"].concat());
+                file.write(&[label.as_bytes(), text, b"\n"].concat());
             }
         }
         if !*shown {
@@ -214,7 +222,7 @@ impl Flow {
 
     fn send(&mut self) {
         if let Some(console) = console(self.sinks.stream).filter(|_| !self.batch.is_empty()) {
-            console.write(&self.batch);
+            console.write(&self.batch, || self.stage.lock().max_queued_bytes());
             self.batch.clear();
         }
     }

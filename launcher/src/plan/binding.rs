@@ -10,7 +10,7 @@ use tpu_dist_settings::Env;
 
 use super::program::find_sibling;
 use crate::flags::BindingMode;
-use crate::process::helper;
+use crate::helper;
 
 const HELPER: &str = "tpurun-hwloc";
 const HELPER_TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,12 +1,33 @@
-//! `--rdzv-conf`.
+//! `--rdzv-backend` and `--rdzv-conf`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::flags::Flags;
+
 /// Thirty days: far beyond any timeout, and far below where sums of them would overflow.
 const MAX_SECONDS: f64 = 30.0 * 86_400.0;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum BackendKind {
+    Static,
+    C10d,
+    Etcd,
+}
+
+impl BackendKind {
+    pub fn of(flags: &Flags) -> Result<Self> {
+        match flags.rdzv_backend.as_deref() {
+            _ if flags.standalone => Ok(Self::C10d),
+            None | Some("static") => Ok(Self::Static),
+            Some("c10d") => Ok(Self::C10d),
+            Some("etcd" | "etcd-v2") => Ok(Self::Etcd),
+            Some(other) => bail!("--rdzv-backend {other} is not supported: use static, c10d or etcd"),
+        }
+    }
+}
 
 /// The defaults are torchrun's, but for `close_timeout`, which here covers a few small messages.
 #[derive(Debug, Clone)]
@@ -38,7 +59,7 @@ pub struct EtcdConf {
 }
 
 impl Conf {
-    pub fn parse(text: &str, backend: &str) -> Result<Self> {
+    pub fn parse(text: &str, backend: BackendKind) -> Result<Self> {
         let mut conf = Self {
             join_timeout: Duration::from_secs(600),
             last_call: Duration::from_secs(30),
@@ -62,7 +83,7 @@ impl Conf {
         Ok(conf)
     }
 
-    fn set(&mut self, key: &str, value: &str, backend: &str) -> Result<()> {
+    fn set(&mut self, key: &str, value: &str, backend: BackendKind) -> Result<()> {
         ensure!(!value.is_empty(), "it needs a value, as in {key}=VALUE");
         let positive =
             || Some(seconds(value)?).filter(|time| !time.is_zero()).context("it must be more than 0");
@@ -77,40 +98,46 @@ impl Conf {
                 let misses = value.parse().ok().filter(|misses| (1..=1000).contains(misses));
                 self.keep_alive_misses = misses.context("it must be a whole number from 1 to 1000")?;
             }
-            ("is_host", "c10d") => {
+            ("is_host", BackendKind::C10d) => {
                 self.is_host = Some(match value.to_lowercase().as_str() {
                     "1" | "true" | "t" | "yes" | "y" => true,
                     "0" | "false" | "f" | "no" | "n" => false,
                     _ => bail!("it must be true or false"),
                 });
             }
-            ("store_type", "c10d") => ensure!(value.eq_ignore_ascii_case("tcp"), "only tcp is supported"),
-            ("protocol", "etcd") => {
+            ("store_type", BackendKind::C10d) => {
+                ensure!(value.eq_ignore_ascii_case("tcp"), "only tcp is supported")
+            }
+            ("protocol", BackendKind::Etcd) => {
                 ensure!(matches!(value, "http" | "https"), "it must be http or https");
                 self.etcd.https = Some(value == "https");
             }
-            ("etcd_prefix" | "key_prefix", "etcd") => self.etcd.prefix = Some(value.to_owned()),
-            ("ttl", "etcd") => self.etcd.ttl = Some(positive()?),
-            ("cacert" | "ca_cert", "etcd") => self.etcd.ca_cert = Some(value.into()),
-            ("cert" | "ssl_cert", "etcd") => self.etcd.cert = Some(value.into()),
-            ("key" | "ssl_cert_key", "etcd") => self.etcd.key = Some(value.into()),
-            ("user", "etcd") => self.etcd.user = Some(value.to_owned()),
-            ("password_file", "etcd") => self.etcd.password_file = Some(value.into()),
+            ("etcd_prefix" | "key_prefix", BackendKind::Etcd) => self.etcd.prefix = Some(value.to_owned()),
+            ("ttl", BackendKind::Etcd) => self.etcd.ttl = Some(positive()?),
+            ("cacert" | "ca_cert", BackendKind::Etcd) => self.etcd.ca_cert = Some(value.into()),
+            ("cert" | "ssl_cert", BackendKind::Etcd) => self.etcd.cert = Some(value.into()),
+            ("key" | "ssl_cert_key", BackendKind::Etcd) => self.etcd.key = Some(value.into()),
+            ("user", BackendKind::Etcd) => self.etcd.user = Some(value.to_owned()),
+            ("password_file", BackendKind::Etcd) => self.etcd.password_file = Some(value.into()),
             ("password", _) => {
                 bail!("other users can read a command line: use password_file=FILE or TPU_DIST_ETCD_PASSWORD")
             }
             ("token", _) => {
                 bail!("other users can read a command line: use --token-file FILE or TPU_DIST_TOKEN")
             }
-            _ => bail!(
-                "the {backend} backend has no such option. It has join_timeout, last_call_timeout, close_timeout, \
-                 read_timeout, heartbeat_timeout, keep_alive_interval, keep_alive_max_attempt{}",
-                match backend {
-                    "c10d" => ", is_host",
-                    "etcd" => ", protocol, etcd_prefix, ttl, cacert, cert, key, user, password_file",
-                    _ => "",
-                }
-            ),
+            _ => {
+                let (name, own_options) = match backend {
+                    BackendKind::Static => ("static", ""),
+                    BackendKind::C10d => ("c10d", ", is_host"),
+                    BackendKind::Etcd => {
+                        ("etcd", ", protocol, etcd_prefix, ttl, cacert, cert, key, user, password_file")
+                    }
+                };
+                bail!(
+                    "the {name} backend has no such option. It has join_timeout, last_call_timeout, close_timeout, \
+                     read_timeout, heartbeat_timeout, keep_alive_interval, keep_alive_max_attempt{own_options}"
+                )
+            }
         }
         Ok(())
     }

@@ -11,7 +11,8 @@ use crate::rendezvous::{Assignment, Position};
 use crate::text::{count, seconds};
 
 /// Known only once the job runs.
-const UNSETTLED: [&str; 5] = [
+const UNSETTLED: [&str; 6] = [
+    vars::TPU_DIST_ATTEMPT_ID.name,
     vars::TPU_DIST_JOB_SECRET.name,
     vars::TPU_DIST_FLIGHT_DIR.name,
     vars::TPU_DIST_ADDR.name,
@@ -59,7 +60,7 @@ impl Plan {
             writeln!(text, "{name:<11} {value}")?;
         }
 
-        let paths = AttemptPaths { logs: None, flight: Default::default() };
+        let paths = AttemptPaths::default();
         let mut workers = Vec::new();
         for local_rank in 0..self.devices.workers {
             let changes = self.worker_env(&at, &paths, local_rank)?.into_iter();
@@ -112,8 +113,8 @@ impl Plan {
     }
 
     /// Finds now what would otherwise fail every attempt, such as a base port that is too high.
-    pub(super) fn check_worker_env(&self) -> Result<()> {
-        let paths = AttemptPaths { logs: None, flight: Default::default() };
+    pub fn check_worker_env(&self) -> Result<()> {
+        let paths = AttemptPaths::default();
         self.worker_env(&self.expected_assignment(), &paths, self.devices.workers - 1).map(drop)
     }
 
@@ -155,6 +156,7 @@ impl Plan {
             first_role_rank: group_rank * workers,
             role_world_size: hosts * workers,
             addr: Ipv4Addr::LOCALHOST.into(),
+            store_clients: Vec::new(),
             first_host: if master_addr.contains(':') { name(0) } else { master_addr.clone() },
             slice_hosts: (first_in_slice..first_in_slice + per_slice).map(name).collect(),
             master_addr,

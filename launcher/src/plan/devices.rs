@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use tpu_dist_settings::{Env, OneOf, VirtualSlice, vars};
 use tpu_dist_topology::{Generation, Slice, Topology};
 
-use super::meeting::Size;
 use super::program::Program;
+use super::size::Size;
 use super::{cpus, packages};
 use crate::discovery::{Chip, Discovered, find_chips, has_tpus, holders, sysroot};
 use crate::flags::Flags;

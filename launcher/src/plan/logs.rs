@@ -21,6 +21,29 @@ impl Stream {
     }
 }
 
+/// The files of one attempt on this host.
+#[derive(Default)]
+pub struct AttemptPaths {
+    /// Tells its flight records from any others. It is the same on all hosts.
+    pub id: String,
+    /// Holds a folder for each local rank. There is none under `--log-dir /dev/null`.
+    pub logs: Option<PathBuf>,
+    pub flight: Option<FlightFolder>,
+}
+
+pub struct FlightFolder {
+    /// Workers that use tpu_dist create it; tpurun never does.
+    pub path: PathBuf,
+    /// It is the user's, so other attempts and jobs may write there too.
+    pub is_shared: bool,
+}
+
+impl AttemptPaths {
+    pub fn of_rank(&self, local_rank: u32, file: &str) -> Option<PathBuf> {
+        self.logs.as_ref().map(|logs| logs.join(local_rank.to_string()).join(file))
+    }
+}
+
 enum Selection {
     All(u8),
     ByRank(BTreeMap<u32, u8>),
@@ -49,6 +72,8 @@ impl Selection {
 
 pub struct Logs {
     pub dir: Option<PathBuf>,
+    /// The user's own folder for flight records.
+    pub flight_dir: Option<PathBuf>,
     redirects: Selection,
     tee: Selection,
     shown_ranks: Option<Vec<u32>>,
@@ -68,6 +93,7 @@ impl Logs {
         let from_env = || env.text(vars::TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE).map(str::to_owned);
         Ok(Self {
             dir: flags.log_dir.clone().filter(|dir| !dir.is_empty()).map(PathBuf::from),
+            flight_dir: env.path(vars::TPU_DIST_FLIGHT_DIR).map(PathBuf::from),
             redirects: Selection::parse(&flags.redirects).context("--redirects")?,
             tee: Selection::parse(&flags.tee).context("--tee")?,
             shown_ranks: flags.local_ranks_filter.as_ref().map(ranks).transpose()?,

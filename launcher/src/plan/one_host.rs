@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use tpu_dist_settings::{Env, vars};
 
-use super::meeting::Size;
+use super::size::Size;
 use crate::discovery::{Discovered, SliceFacts, platform_cluster};
 use crate::endpoint::Endpoint;
 use crate::flags::Flags;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tpu_dist_settings::{Env, VirtualSlice, vars};
 
 use crate::discovery;
-use crate::process::helper;
+use crate::helper;
 
 const FOR_TPUS: &str = r#"pip install "tpu-dist[tpu]""#;
 /// torch-tpu requires libtpu, which a virtual slice does not need.

@@ -11,7 +11,7 @@ const MAX_SECRET_BYTES: usize = 64 << 10;
 /// Whoever can connect may test guesses offline, so a short token protects nothing.
 const MIN_TOKEN_BYTES: usize = 16;
 
-/// The key behind every handshake and every attempt's secret. Without a token it is public.
+/// The key behind every attempt's secret, together with a random number that only travels over TLS.
 #[derive(Clone)]
 pub struct JobKey {
     key: [u8; 32],
@@ -34,6 +34,14 @@ impl JobKey {
             key: blake3::derive_key("tpurun job key", token.unwrap_or_default()),
             from_token: token.is_some(),
         }
+    }
+
+    /// With a token only its holders can connect. With none, the keys are new for this process.
+    pub fn tls(&self) -> Result<tpu_dist_tls::Configs> {
+        Ok(match self.from_token {
+            true => tpu_dist_tls::mutual("tpurun TLS key v1", &self.key)?,
+            false => tpu_dist_tls::anonymous()?,
+        })
     }
 
     /// A key for one purpose, which reveals nothing about the others.

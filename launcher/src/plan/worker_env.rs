@@ -2,31 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use tpu_dist_settings::{
     Attempt, Changes, Env, MEGASCALE_PORT, OneOf, Place, Tpus, rank_variables, unknown_names, vars,
 };
 
-use super::meeting::Size;
+use super::logs::AttemptPaths;
+use super::size::Size;
 use super::{Devices, Plan};
 use crate::endpoint::Endpoint;
 use crate::rendezvous::Assignment;
-
-/// The files of one attempt on this host.
-pub struct AttemptPaths {
-    /// Holds a folder for each local rank. There is none under `--log-dir /dev/null`.
-    pub logs: Option<PathBuf>,
-    /// Workers that use tpu_dist create it; tpurun never does.
-    pub flight: PathBuf,
-}
-
-impl AttemptPaths {
-    pub fn of_rank(&self, local_rank: u32, file: &str) -> Option<PathBuf> {
-        self.logs.as_ref().map(|logs| logs.join(local_rank.to_string()).join(file))
-    }
-}
 
 /// On a virtual slice the user's TPU variables describe other hardware, and in an elastic job other hosts.
 fn keeps_users_variables(devices: &Devices, size: Size) -> bool {
@@ -66,13 +52,17 @@ impl Plan {
         if !reported.is_empty() {
             changes.set(vars::TPU_DIST_REPORTED_NAMES, reported.join(","));
         }
+        changes.set(vars::TPU_DIST_ATTEMPT_ID, &paths.id);
         changes.unset(vars::TPU_DIST_TOKEN);
         changes.unset(vars::TPU_DIST_ETCD_PASSWORD);
 
         // A path need not be text.
         let files = [
             (vars::TORCHELASTIC_ERROR_FILE, paths.of_rank(local_rank, "error.json").unwrap_or_default()),
-            (vars::TPU_DIST_FLIGHT_DIR, paths.flight.clone()),
+            (
+                vars::TPU_DIST_FLIGHT_DIR,
+                paths.flight.as_ref().map(|folder| folder.path.clone()).unwrap_or_default(),
+            ),
         ];
         let texts = changes.0.into_iter().map(|(name, value)| (name, value.map(OsString::from)));
         Ok(texts.chain(files.map(|(setting, path)| (setting.name, Some(path.into())))).collect())
@@ -133,7 +123,7 @@ impl Plan {
         changes.set(vars::ROLE_NAME, &self.role);
         changes.set(vars::ROLE_RANK, at.first_role_rank + local_rank);
         changes.set(vars::ROLE_WORLD_SIZE, at.role_world_size);
-        changes.set(vars::TORCHELASTIC_RUN_ID, &self.meeting.run_id);
+        changes.set(vars::TORCHELASTIC_RUN_ID, &self.meeting.identity.run_id);
         changes.set(vars::TORCHELASTIC_RESTART_COUNT, at.restarts);
         changes.set(vars::TORCHELASTIC_MAX_RESTARTS, self.max_restarts);
         changes.set(vars::TORCHELASTIC_SIGNALS_TO_HANDLE, &self.signal_list);

@@ -7,7 +7,6 @@
 use std::io::{PipeReader, Read, Write};
 
 use anyhow::{Context, Result};
-use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
@@ -35,15 +34,6 @@ pub fn prepare_signals() {
         for relayed in RELAYED {
             let _ = signal::signal(relayed, SigHandler::SigIgn);
         }
-    }
-}
-
-pub fn is_ignored(signal: Signal) -> bool {
-    // SAFETY: with a null action, sigaction only writes the current one, and all zeroes is a valid value.
-    unsafe {
-        let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut current) == 0
-            && current.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -14,7 +14,7 @@ use super::failure::examine;
 use super::spawn::spawn;
 use super::tree::{self, Exit, KILL_TIMEOUT};
 use crate::flight::{self, Record};
-use crate::output::{Pump, say};
+use crate::output::{Pump, say, say_lost};
 use crate::plan::{AttemptPaths, Plan};
 use crate::rendezvous::{Assignment, Excerpt, Failure};
 use crate::text::{list, seconds};
@@ -22,7 +22,7 @@ use crate::text::{list, seconds};
 /// After a failure, ranks that use tpu_dist get this long to notice it and write their flight records.
 const LINGER: Duration = Duration::from_secs(1);
 const KILL_AGAIN: Duration = Duration::from_millis(50);
-/// For the last output to reach a slow console or disk.
+/// For the last output to reach a slow disk.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// A disk that takes longer over the flight records is left alone.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
@@ -110,7 +110,6 @@ impl Workers {
 
 impl Attempt {
     async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>, mut exits: unix::Signal) {
-        let started = SystemTime::now();
         self.start_all().await;
         while self.reap() {
             tokio::select! {
@@ -130,20 +129,14 @@ impl Attempt {
                 },
             }
         }
-        let pumps = self.workers.iter_mut().flat_map(|worker| &mut worker.pumps);
-        let _ = timeout(DRAIN_TIMEOUT, async {
-            for pump in pumps {
-                pump.finish().await;
-            }
-        })
-        .await;
+        self.drain().await;
         if self.plan.env.is_set(vars::TORCH_TPU_DEVICES_PER_HOST) {
             // torch-tpu names its host-local store after the workers' parent, and never clears it.
             let _ = std::fs::remove_file(format!("/dev/shm/torch_tpu_pg_store_{}", Pid::this()));
         }
         let failures = self.workers.iter().filter_map(|worker| self.failure(worker));
         let mut failures: Vec<_> = failures.chain(self.unstarted.clone()).collect();
-        let records = self.read_records(started).await;
+        let records = self.read_records().await;
         for failure in &mut failures {
             failure.blame = records.iter().find_map(|record| record.blame(failure));
         }
@@ -153,10 +146,29 @@ impl Attempt {
         let _ = self.events.send(WorkerEvent::Ended { succeeded: !self.cut_short, failures });
     }
 
-    async fn read_records(&self, started: SystemTime) -> Vec<Record> {
+    async fn drain(&mut self) {
+        self.pumps().for_each(Pump::close);
+        let closed = async {
+            for pump in self.workers.iter_mut().flat_map(|worker| &mut worker.pumps) {
+                pump.closed().await;
+            }
+        };
+        if timeout(DRAIN_TIMEOUT, closed).await.is_err() {
+            say_lost(format!(
+                "the disk has not taken the workers' last output in {}",
+                seconds(DRAIN_TIMEOUT)
+            ));
+        }
+    }
+
+    fn pumps(&self) -> impl Iterator<Item = &Pump> {
+        self.workers.iter().flat_map(|worker| &worker.pumps)
+    }
+
+    async fn read_records(&self) -> Vec<Record> {
         let (paths, ranks) =
             (self.paths.clone(), self.at.first_rank..self.at.first_rank + self.plan.devices.workers);
-        let read = move || ranks.filter_map(|rank| Record::read(&paths.flight, rank, started)).collect();
+        let read = move || ranks.filter_map(|rank| Record::read(&paths, rank)).collect();
         timeout(READ_TIMEOUT, tokio::task::spawn_blocking(read))
             .await
             .ok()
@@ -226,11 +238,12 @@ impl Attempt {
     }
 
     fn handle(&mut self, request: Request) {
+        self.pumps().for_each(Pump::make_room);
         self.cut_short |= !matches!(request, Request::Relay(_)) && self.alive().next().is_some();
         match request {
             // Only to the workers: their children, such as data loaders, would die of it.
             Request::Relay(signal) => self.alive().for_each(|worker| _ = kill(worker.pid, signal)),
-            Request::StopAfterFailure if self.stage == Stage::Running && self.paths.flight.is_dir() => {
+            Request::StopAfterFailure if self.stage == Stage::Running && self.expects_records() => {
                 (self.stage, self.deadline) = (Stage::Lingering, Instant::now() + LINGER);
             }
             Request::StopAfterFailure if self.stage == Stage::Running => self.stop(Signal::SIGTERM),
@@ -238,6 +251,10 @@ impl Attempt {
             Request::Stop(signal) => self.stop(signal),
             Request::Kill => self.kill(),
         }
+    }
+
+    fn expects_records(&self) -> bool {
+        self.paths.flight.as_ref().is_some_and(|folder| folder.path.is_dir())
     }
 
     fn stop(&mut self, signal: Signal) {

@@ -10,32 +10,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::diagnosis::Setback;
+use super::clock::Time;
+use super::message::{Assignment, Conn, Contact, Excerpt, Hello, Ledger, Order, Report, Verdict};
 use super::roster::{self, Attempt, Candidate};
-use super::{Assignment, Conn, Contact, Excerpt, Hello, Ledger, Order, Report, Time, Verdict};
-use crate::summary;
+use super::rules::Rules;
+use super::summary;
 use crate::text::{count, list, seconds};
 
 /// Added to a silent host's keep-alive timeout and grace, for its ticks, its lingering and its SIGKILL to land.
 const FENCE_MARGIN: Duration = Duration::from_secs(2);
 /// After this long, a job ends without its report.
 const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(15);
-
-#[derive(Debug, Clone)]
-pub struct Rules {
-    pub min_hosts: u32,
-    pub max_hosts: u32,
-    /// Hosts join and leave the job in groups of this many.
-    pub slice_hosts: u32,
-    pub max_restarts: u32,
-    pub max_lost_workers: u32,
-    pub join_timeout: Duration,
-    /// How long to wait for more hosts once there are enough.
-    pub last_call: Duration,
-    /// Another host can take over from this coordinator.
-    pub movable: bool,
-    /// The expected hosts by node rank, for messages.
-    pub names: Vec<String>,
-}
 
 #[derive(Debug)]
 pub enum Output {
@@ -60,6 +45,7 @@ enum Duty {
 struct Host {
     hello: Hello,
     contact: Contact,
+    joined: Time,
     heard: Time,
     duty: Duty,
     leaving: bool,
@@ -117,6 +103,8 @@ pub struct Coordinator {
     restarts: u32,
     /// The ledger is saved, so hosts may be told the job's id.
     announced: bool,
+    /// While the ledger is being saved: since when, and why the last try failed.
+    unsaved: Option<(Time, String)>,
     /// A predecessor's ledger, until one of its hosts comes or a new job starts.
     inherited: Option<Ledger>,
     /// Since when a start, or a larger attempt, has been possible.
@@ -155,6 +143,7 @@ impl Coordinator {
             ledger: Ledger { job, ..Ledger::default() },
             restarts: 0,
             announced: false,
+            unsaved: None,
             possible_since: None,
             setback: Setback::default(),
             excerpts: Vec::new(),
@@ -229,7 +218,17 @@ impl Coordinator {
     pub fn handle_saved(&mut self, attempts: u32) {
         if attempts == self.ledger.attempts {
             self.announced = true;
-            self.release(1);
+            // The same ledger may be saved again.
+            if self.unsaved.take().is_some() {
+                self.release(1);
+            }
+        }
+    }
+
+    /// A try to save the ledger has failed, and another follows.
+    pub fn handle_not_saved(&mut self, why: String) {
+        if let Some((_, known)) = &mut self.unsaved {
+            *known = why;
         }
     }
 
@@ -261,6 +260,12 @@ impl Coordinator {
         if matches!(self.phase, Phase::Explaining { since, .. } if now >= since + EXPLAIN_TIMEOUT) {
             self.handle_explained(None);
         }
+        if matches!(self.phase, Phase::Running { .. })
+            && self.unsaved.as_ref().is_some_and(|(since, _)| now >= *since + self.rules.join_timeout)
+        {
+            self.give_up();
+        }
+        self.dismiss_spares();
         self.fences.retain(|_, (until, _)| *until > now);
         self.advance(now);
         self.review(now);
@@ -369,11 +374,7 @@ impl Coordinator {
         if chosen < floor {
             self.possible_since = None;
             if since.is_some_and(|since| now >= since + self.rules.join_timeout) {
-                let absent = roster::absent(self.candidates(), &self.rules);
-                let waited = seconds(self.rules.join_timeout);
-                self.finish(Verdict::error(format!(
-                    "gave up after {waited} (join_timeout) of waiting for {absent}"
-                )));
+                self.give_up();
             }
             return;
         }
@@ -388,11 +389,18 @@ impl Coordinator {
             && self.fences.is_empty()
             && own_stays
         {
-            self.start();
+            self.start(now);
         }
     }
 
-    fn start(&mut self) {
+    fn give_up(&mut self) {
+        let (waited, awaited) = (seconds(self.rules.join_timeout), self.describe_wait().unwrap_or_default());
+        self.finish(Verdict::error(format!(
+            "gave up after {waited} (join_timeout) of waiting for {awaited}"
+        )));
+    }
+
+    fn start(&mut self, now: Time) {
         self.ledger.restarts = self.restarts;
         let Ledger { job, attempts: number, restarts, .. } = self.ledger;
         let nonce = *blake3::keyed_hash(&self.seed, &number.to_le_bytes()).as_bytes();
@@ -407,6 +415,7 @@ impl Coordinator {
         self.lost_ranks.clear();
         self.hosts.values_mut().for_each(|host| host.ranks = 0..0);
         self.outputs.push_back(Output::Save(self.ledger.clone()));
+        self.unsaved = Some((now, "no answer".to_owned()));
         self.phase = Phase::Running { size: held.len(), held };
         (self.inherited, self.possible_since, self.waiting) = (None, None, None);
     }
@@ -478,7 +487,13 @@ impl Coordinator {
         let busy = || list(self.hosts.values().filter(|host| host.duty == Duty::Busy).map(Host::label));
         Some(match &self.phase {
             Phase::Gathering { .. } if self.possible_since.is_none() => {
-                roster::absent(self.candidates(), &self.rules)
+                let absent = roster::absent(self.candidates(), &self.rules);
+                match self.rules.movable && !self.own.has_job_id {
+                    true => format!(
+                        "{absent}. With no --rdzv-id, only the same script and arguments make one job"
+                    ),
+                    false => absent,
+                }
             }
             Phase::Gathering { .. } => match self.fences.values().max() {
                 Some((_, name)) => format!("{name} to have stopped its workers, as it cannot be asked"),
@@ -486,6 +501,9 @@ impl Coordinator {
                     format!("more hosts, for up to {} (last_call_timeout)", seconds(self.rules.last_call))
                 }
             },
+            Phase::Running { .. } if self.unsaved.is_some() => {
+                format!("etcd to record the job's next attempt ({})", self.unsaved.as_ref()?.1)
+            }
             Phase::Running { .. } if self.some_done => format!("the workers on {} to finish", busy()),
             Phase::Running { size, .. } if self.hosts.len() > *size => {
                 format!("a place in the job, which runs on {}", count(size, "host"))

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Assignment, Contact, Excerpt, Failure, Hello, Order, Report, Time, Verdict};
+use super::clock::Time;
+use super::message::{Assignment, Contact, Excerpt, Failure, Hello, Order, Report, Verdict};
 use crate::text::seconds;
 
 /// An idle host pings this often, because the answer says whom the job waits for.
@@ -65,6 +66,7 @@ pub struct Member {
     busy: bool,
     stopping: bool,
     last_chance: bool,
+    has_run: bool,
     /// What this host knows of the attempt's end, in case the coordinator never says.
     setback: Verdict,
     /// Exit with this once the workers are gone.
@@ -86,6 +88,7 @@ impl Member {
             busy: false,
             stopping: false,
             last_chance: false,
+            has_run: false,
             setback: Verdict::default(),
             ending: None,
             idle_since: now,
@@ -151,7 +154,7 @@ impl Member {
                 }
             }
             Order::Start(assignment) if !self.busy && self.ending.is_none() => {
-                (self.busy, self.stopping, self.said) = (true, false, None);
+                (self.busy, self.has_run, self.stopping, self.said) = (true, true, false, None);
                 (self.job, self.last_chance) = (Some(assignment.job), assignment.last_chance);
                 self.setback = Verdict::default();
                 let first = assignment.group_rank == 0;
@@ -169,6 +172,15 @@ impl Member {
                 self.stop(if after_failure { Stop::AfterFailure } else { Stop::Now });
             }
             Order::Note(note) => self.say(note.to_string()),
+            Order::Finish(verdict) if verdict.code == 0 && !self.has_run => {
+                self.end(match self.hello.has_job_id {
+                    true => Verdict { reason: "the job succeeded with no need of this host".into(), ..Verdict::default() },
+                    false => Verdict::error(
+                        "the job that this host found ended without it, so nothing ran here. If this is another job, \
+                         give it an --rdzv-id or a port of its own",
+                    ),
+                });
+            }
             Order::Finish(verdict) => {
                 if self.busy && !self.stopping {
                     self.say(format!("{}; stopping this host's workers", verdict.reason));

@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Time;
+use super::clock::Time;
+
+/// Identifies a connection to the coordinator. Later ones have larger numbers.
+pub type Conn = u64;
 
 /// Where a host belongs in the job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +29,10 @@ pub struct Hello {
     pub name: String,
     /// What all hosts must agree on, by the name that a message gives it.
     pub terms: BTreeMap<String, String>,
+    /// The user or the platform has named the job, so this host may wait as a spare.
+    pub has_job_id: bool,
+    /// Those from which its workers may call the store.
+    pub addresses: Vec<IpAddr>,
     pub position: Position,
     pub workers: u32,
     pub role: String,
@@ -104,6 +111,8 @@ pub struct Assignment {
     pub master_addr: String,
     pub master_port: u16,
     pub addr: IpAddr,
+    /// For the first host, whose store it is, the addresses of all.
+    pub store_clients: Vec<IpAddr>,
     /// Hosts as torch-tpu takes them: the job's first, and those of this slice.
     pub first_host: String,
     pub slice_hosts: Arc<[String]>,

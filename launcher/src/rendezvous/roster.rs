@@ -1,10 +1,11 @@
 //! Which hosts make an attempt, in which order and with which ranks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Assignment, Conn, Contact, Hello, Position, Rules};
+use super::message::{Assignment, Conn, Contact, Hello, Position};
+use super::rules::Rules;
 use crate::endpoint::Endpoint;
 use crate::text::{count, list};
 
@@ -109,6 +110,9 @@ pub fn assign(hosts: &[Candidate], rules: &Rules, attempt: &Attempt) -> Vec<Assi
     let master_addr =
         hosts[0].hello.master_name.clone().filter(suits_all).unwrap_or_else(|| addr(&hosts[0]).to_string());
 
+    let mut store_clients: BTreeSet<_> =
+        hosts.iter().flat_map(|host| host.hello.addresses.iter().copied().chain([addr(host)])).collect();
+
     let mut role_sizes = HashMap::<&str, u32>::new();
     hosts.iter().for_each(|host| *role_sizes.entry(&host.hello.role).or_default() += host.hello.workers);
     let world_size = role_sizes.values().sum();
@@ -133,6 +137,7 @@ pub fn assign(hosts: &[Candidate], rules: &Rules, attempt: &Attempt) -> Vec<Assi
                 master_addr: master_addr.clone(),
                 master_port: hosts[0].contact.store_port,
                 addr: addr(host),
+                store_clients: std::mem::take(&mut store_clients).into_iter().collect(),
                 first_host: tpu_name(&hosts[0]),
                 slice_hosts: slice_hosts.clone(),
             });

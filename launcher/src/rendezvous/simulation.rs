@@ -123,6 +123,8 @@ impl World {
             id: index as u64,
             name: format!("host{index}"),
             terms: [("version".to_owned(), "1".to_owned())].into(),
+            has_job_id: true,
+            addresses: Vec::new(),
             position,
             workers: 4,
             role: "default".to_owned(),

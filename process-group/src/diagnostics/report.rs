@@ -3,6 +3,7 @@
 mod compare;
 mod record;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -13,7 +14,9 @@ use crate::diagnostics::table::{each, table};
 use crate::error::{Error, Result};
 use crate::state::recorder::{CAPACITY, Line, clipped};
 
-/// How many damaged files are named.
+/// What stands for the attempt of records that name none.
+const UNNAMED: &str = "unnamed";
+/// How many damaged files, and how many other attempts, are named.
 const MAX_NAMED_FILES: usize = 16;
 /// The longest text in a row of a table.
 const MAX_ROW_BYTES: usize = 16 << 10;
@@ -32,11 +35,21 @@ impl Rows {
     }
 }
 
+/// The records of one attempt of one job.
+#[derive(Default)]
+struct Attempt {
+    names: BTreeMap<WorldRank, String>,
+    world_size: u32,
+    saved_us: u64,
+}
+
 /// A folder of records, and what has been learnt of them.
 struct Records<'a> {
     folder: &'a Path,
     names: BTreeMap<WorldRank, String>,
     world_size: u32,
+    /// The other attempts that have records in the folder, newest first.
+    others: Vec<String>,
     /// What is wrong with a file, by its name.
     damage: BTreeMap<String, String>,
     /// The ranks whose calls are all missing from their files.
@@ -46,25 +59,32 @@ struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    /// Finds out whose record each file is.
-    fn list(folder: &'a Path) -> Result<Self> {
+    /// Finds out whose record each file is, and keeps those of `attempt`, or else of the one that saved last.
+    fn list(folder: &'a Path, attempt: Option<&str>) -> Result<Self> {
         let entries = std::fs::read_dir(folder)
             .map_err(|error| Error::Invalid(format!("cannot read {}: {error}", folder.display())))?;
         let files = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         let files: BTreeSet<_> =
             files.filter(|name| name.starts_with("rank-") && name.ends_with(".json")).collect();
-        let (mut names, mut world_size, mut damage) = (BTreeMap::new(), 0, BTreeMap::new());
+        let (mut attempts, mut damage) = (BTreeMap::<String, Attempt>::new(), BTreeMap::new());
         for name in files {
             match record::open(&folder.join(&name)) {
                 Ok((header, _)) => {
-                    world_size = header.world_size.max(world_size);
-                    names.insert(header.rank, name);
+                    let attempt = attempts.entry(header.attempt.unwrap_or(UNNAMED.into())).or_default();
+                    attempt.world_size = attempt.world_size.max(header.world_size);
+                    attempt.saved_us = attempt.saved_us.max(header.saved_us);
+                    attempt.names.insert(header.rank, name);
                 }
                 Err(reason) => _ = damage.insert(name, reason),
             }
         }
+        let mut attempts = Vec::from_iter(attempts);
+        attempts.sort_by_key(|(_, attempt)| Reverse(attempt.saved_us));
+        let chosen = attempts.iter().position(|(name, _)| attempt.is_none_or(|wanted| wanted == name));
+        let Attempt { names, world_size, .. } = chosen.map(|at| attempts.remove(at).1).unwrap_or_default();
+        let others = attempts.into_iter().map(|(name, _)| name).collect();
         let (failures, last_calls) = Default::default();
-        Ok(Self { folder, names, world_size, damage, cut_off: Vec::new(), failures, last_calls })
+        Ok(Self { folder, names, world_size, others, damage, cut_off: Vec::new(), failures, last_calls })
     }
 
     fn compare(&mut self) -> Comparison {
@@ -148,6 +168,15 @@ impl<'a> Records<'a> {
         findings.iter().copied().zip(evidence).map(word).collect()
     }
 
+    fn describe_others(&self) -> Option<String> {
+        let named = self.others[..self.others.len().min(MAX_NAMED_FILES)].join(", ");
+        (!named.is_empty()).then(|| {
+            format!(
+                "The records of other attempts or jobs are left out. --attempt takes, newest first: {named}."
+            )
+        })
+    }
+
     fn describe_damage(&self) -> Vec<String> {
         let named =
             self.damage.iter().take(MAX_NAMED_FILES).map(|(name, reason)| format!("{name} {reason}."));
@@ -165,18 +194,21 @@ fn slowest(comparison: &Comparison) -> Option<String> {
     ))
 }
 
-/// Says who diverged, where, and who was slowest, from the `rank-N.json` files in `folder`.
-pub fn report(folder: &Path) -> Result<String> {
-    let mut records = Records::list(folder)?;
+/// Says who diverged, where, and who was slowest, from the `rank-N.json` files in `folder`. It reads those of one
+/// `attempt`, by default the one that saved last.
+pub fn report(folder: &Path, attempt: Option<&str>) -> Result<String> {
+    let mut records = Records::list(folder, attempt)?;
     if records.names.is_empty() {
-        let damage = records.describe_damage().join(" ");
-        let text = format!("there is no flight record in {}. {damage}", folder.display());
-        return Err(Error::Invalid(text.trim_end().into()));
+        let whose = attempt.map(|attempt| format!(" of attempt {attempt}")).unwrap_or_default();
+        let found = Vec::from_iter(records.describe_others().into_iter().chain(records.describe_damage()));
+        let text = format!("there is no flight record{whose} in {}. {}", folder.display(), found.join(" "));
+        return Err(Error::Invalid(printable(text.trim_end())));
     }
     let comparison = records.compare();
 
     let mut notes =
         vec![format!("Flight records of {} of {} ranks", records.names.len(), records.world_size)];
+    notes.extend(records.describe_others());
     notes.extend(records.describe_damage());
     if records.names.len() < records.world_size as usize {
         let absent = (0..records.world_size).map(WorldRank).filter(|rank| !records.names.contains_key(rank));
@@ -198,6 +230,10 @@ pub fn report(folder: &Path) -> Result<String> {
         notes.push(format!("Further groups that diverged later: {}.", comparison.omitted_findings));
     }
     notes.push(format!("Last calls:{}", records.last_calls.table()));
-    // Group names and paths are the user's text, and must not steer a terminal.
-    Ok(notes.join("\n").replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
+    Ok(printable(&notes.join("\n")))
+}
+
+/// Group names and paths are the user's text, and must not steer a terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }

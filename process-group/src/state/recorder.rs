@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt::{self, Display};
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -132,6 +132,11 @@ impl Line {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Header {
     pub format: u32,
+    /// The same in the records of all ranks of one attempt of one job, and in no others. Older records lack it.
+    #[serde(default)]
+    pub attempt: Option<String>,
+    #[serde(default)]
+    pub saved_us: u64,
     pub rank: WorldRank,
     pub world_size: u32,
     pub failure: Option<String>,
@@ -146,6 +151,9 @@ pub(crate) struct Header {
     pub groups: BTreeMap<String, Vec<WorldRank>>,
 }
 
+/// The most that is read of one file. A full ring is about 1 MiB.
+pub(crate) const MAX_FILE_BYTES: u64 = 64 << 20;
+
 pub(crate) fn now_us() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as u64)
 }
@@ -153,6 +161,20 @@ pub(crate) fn now_us() -> u64 {
 /// Makes a folder that only this user can read, unless it exists.
 pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Renames a record of another attempt or job to `rank-N.ATTEMPT.json`, so that it is not overwritten.
+fn set_aside(path: &Path, attempt: &str) -> io::Result<()> {
+    let Ok(file) = fs::File::open(path) else { return Ok(()) };
+    let reader = io::BufReader::new(file.take(MAX_FILE_BYTES));
+    let header = serde_json::Deserializer::from_reader(reader).into_iter::<Header>().next();
+    let fits_a_name = |text: &str| text.len() <= 64 && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let name = match header.and_then(Result::ok).and_then(|header| header.attempt) {
+        Some(theirs) if theirs == attempt => return Ok(()),
+        Some(theirs) if fits_a_name(&theirs) => theirs,
+        _ => format!("before-{}", now_us()),
+    };
+    fs::rename(path, path.with_extension(format!("{name}.json")))
 }
 
 impl Entry {
@@ -256,6 +278,7 @@ impl Recorder {
     pub fn save(
         &self,
         folder: &Path,
+        attempt: &str,
         rank: WorldRank,
         world_size: u32,
         failure: Option<String>,
@@ -272,8 +295,18 @@ impl Recorder {
         }
 
         let calls = lines.len();
-        let header =
-            Header { format: FORMAT, rank, world_size, failure, at_fault, calls, excerpt: false, groups };
+        let header = Header {
+            format: FORMAT,
+            attempt: Some(attempt.to_owned()),
+            saved_us: now_us(),
+            rank,
+            world_size,
+            failure,
+            at_fault,
+            calls,
+            excerpt: false,
+            groups,
+        };
         let mut text = serde_json::to_vec(&header)?;
         for line in &lines {
             text.push(b'\n');
@@ -284,6 +317,7 @@ impl Recorder {
             (folder.join(format!(".rank-{rank}.draft")), folder.join(format!("rank-{rank}.json")));
         let written = fs::File::create(&draft)
             .and_then(|mut file| file.write_all(&text))
+            .and_then(|()| set_aside(&path, attempt))
             .and_then(|()| fs::rename(&draft, &path));
         written.inspect_err(|_| _ = fs::remove_file(&draft)).map(|()| path)
     }
@@ -319,7 +353,8 @@ mod tests {
             assert_eq!((line.digest, &*line.site), (format!("{:032x}", checked.digest), &*checked.call.site));
         }
         let folder = tempfile::tempdir().unwrap();
-        let path = recorder.save(folder.path(), WorldRank(0), 2 * SIZE as u32, None, Vec::new()).unwrap();
+        let path =
+            recorder.save(folder.path(), "test", WorldRank(0), 2 * SIZE as u32, None, Vec::new()).unwrap();
         let saved = fs::read_to_string(path).unwrap();
         assert_eq!(saved.lines().skip(1).filter(|line| line.len() < 1600).count(), 2);
     }

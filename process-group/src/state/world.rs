@@ -310,14 +310,20 @@ impl WorldCore {
     }
 
     pub fn save(&self, folder: Option<&Path>, failure: Option<String>) -> Result<PathBuf> {
-        let job = || u64::from_le_bytes(self.endpoint.secret("tpu-dist flight folder").as_chunks().0[0]);
+        let job = u64::from_le_bytes(self.endpoint.secret("tpu-dist flight folder").as_chunks().0[0]);
+        let attempt = self.settings.attempt.clone().unwrap_or_else(|| format!("{job:016x}"));
         let folder = folder.or(self.settings.flight_dir.as_deref());
-        let folder = folder.map_or_else(
-            || std::env::temp_dir().join(format!("tpu-dist-flight-{:016x}", job())),
-            Path::to_owned,
-        );
+        let folder = folder
+            .map_or_else(|| std::env::temp_dir().join(format!("tpu-dist-flight-{job:016x}")), Path::to_owned);
         let at_fault = self.health.lock().first_failure().map(|first| first.ranks.clone());
-        let saved = self.recorder.save(&folder, self.rank, self.size, failure, at_fault.unwrap_or_default());
+        let saved = self.recorder.save(
+            &folder,
+            &attempt,
+            self.rank,
+            self.size,
+            failure,
+            at_fault.unwrap_or_default(),
+        );
         saved.map_err(|error| {
             Error::Backend(format!("cannot write a flight record in {}: {error}", folder.display()))
         })

@@ -5,7 +5,7 @@ use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::wire::{
-    self, MAX_KEY_BYTES, MAX_REQUEST_BYTES, MAX_REQUEST_KEYS, MAX_VALUE_BYTES, command::*, torch_command::*,
+    self, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_STORE_BYTES, MAX_VALUE_BYTES, command::*, torch_command::*,
 };
 
 pub(super) type Bytes = Vec<u8>;
@@ -79,7 +79,7 @@ impl<R: AsyncRead + Unpin> Fields<'_, R> {
 
     async fn bytes(&mut self, what: &str, limit: usize) -> io::Result<Bytes> {
         let length = wire::within(what, self.stream.read_u64_le().await?, limit)?;
-        self.total = wire::within("a request", (self.total + length) as u64, MAX_REQUEST_BYTES)?;
+        self.total = wire::within("a request", (self.total + length) as u64, MAX_STORE_BYTES)?;
         let mut bytes = vec![0; length];
         self.stream.read_exact(&mut bytes).await?;
         Ok(bytes)

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use tokio::sync::Notify;
 
 use super::request::{Bytes, Request};
-use crate::wire::{self, MAX_REQUEST_BYTES, MAX_VALUE_BYTES, READY, WAIT_CANCELED};
+use crate::wire::{self, MAX_STORE_BYTES, READY, WAIT_CANCELED};
 
-const MAX_STORE_BYTES: usize = 2 << 30;
 /// What an entry costs beyond its bytes, so that a flood of empty ones also meets the limit.
 const ENTRY_OVERHEAD: usize = 64;
 /// The answer to a `CHECK` that fails.
@@ -53,22 +52,17 @@ impl Table {
                     self.set(key, desired)?;
                 }
             },
-            Request::Append(key, tail) => {
-                let length = self.value(&key).len() + tail.len();
-                wire::within("a value", length as u64, MAX_VALUE_BYTES)?;
-                match self.values.contains_key(&key) {
-                    true => {
-                        self.charge(tail.len(), 0)?;
-                        self.values.entry(key).or_default().extend(tail);
-                    }
-                    false => self.set(key, tail)?,
-                }
+            Request::Append(key, tail) if self.values.contains_key(&key) => {
+                self.charge(tail.len(), 0)?;
+                self.values.entry(key).or_default().extend(tail);
             }
+            Request::Append(key, value) => self.set(key, value)?,
             Request::Add(key, delta) => answer.extend(self.add(key, delta)?.to_le_bytes()),
             Request::Get(keys) => {
                 for key in keys {
-                    wire::put_bytes(&mut answer, self.value(&key));
-                    wire::within("an answer", answer.len() as u64, MAX_REQUEST_BYTES)?;
+                    let value = self.value(&key);
+                    wire::within("an answer", (answer.len() + value.len()) as u64, MAX_STORE_BYTES)?;
+                    wire::put_bytes(&mut answer, value);
                 }
             }
             Request::Check(keys) => {

@@ -137,7 +137,12 @@ fn launch(test: &str, slice: &str, slices: u32, variables: &[(&str, &str)], body
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let port = listener.local_addr().unwrap().port();
     thread::spawn(move || {
-        runtime.block_on(tpu_dist_store::Server::default().serve(listener, |stream, _| Some(stream)))
+        let store = tpu_dist_store::Server::default();
+        runtime.block_on(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(store.clone().serve(stream));
+            }
+        })
     });
 
     let logs = tempfile::tempdir().unwrap();

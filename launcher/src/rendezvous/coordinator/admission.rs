@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::{Coordinator, Duty, Host, Output, Phase};
-use crate::rendezvous::{Conn, Contact, Hello, Order, Position, Time, Verdict, roster};
+use crate::rendezvous::clock::Time;
+use crate::rendezvous::message::{Conn, Contact, Hello, Order, Position, Verdict};
+use crate::rendezvous::roster;
 use crate::text::count;
 
 impl Coordinator {
@@ -31,12 +33,44 @@ impl Coordinator {
             self.conns_by_id.insert(hello.id, conn);
             self.hosts.insert(
                 conn,
-                Host { hello, contact, heard: now, duty: Duty::Idle, leaving: false, ranks: 0..0 },
+                Host {
+                    hello,
+                    contact,
+                    joined: now,
+                    heard: now,
+                    duty: Duty::Idle,
+                    leaving: false,
+                    ranks: 0..0,
+                },
             );
             return true;
         }
         self.outputs.push_back(Output::Close(conn));
         false
+    }
+
+    /// With no id, a host that finds the job full is far more likely a second job than a spare. It may also be a
+    /// replacement, so it stays until every host of the attempt has shown that it outlived its coming.
+    pub(super) fn dismiss_spares(&mut self) {
+        let Phase::Running { held, size } = &self.phase else { return };
+        if !held.is_empty() || *size < self.rules.max_hosts as usize || self.hosts.len() <= *size {
+            return;
+        }
+        let (extra, placed): (Vec<_>, Vec<_>) =
+            self.hosts.iter().partition(|(_, host)| host.ranks.is_empty());
+        let Some(all_heard) = placed.iter().map(|(_, host)| host.heard).min() else { return };
+        let spares = extra.into_iter().filter(|(_, host)| !host.hello.has_job_id && host.joined < all_heard);
+        let spares: Vec<_> =
+            spares.filter(|(_, host)| host.hello.id != self.own.id).map(|(&conn, _)| conn).collect();
+        for conn in spares {
+            let verdict = Verdict::error(format!(
+                "a job already runs here on all of its {}. For another job, give it an --rdzv-id or a port of its \
+                 own; for spare hosts, give all hosts the same --rdzv-id",
+                count(self.rules.max_hosts, "host")
+            ));
+            self.send(conn, Order::Finish(Arc::new(verdict)));
+            self.remove(conn, "was one host too many");
+        }
     }
 
     /// Takes up the predecessor's job when one of its hosts comes. Gives the verdict if that job is over.

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::rendezvous::{Failure, Verdict};
-use crate::summary;
+use crate::rendezvous::message::{Failure, Verdict};
+use crate::rendezvous::summary;
 use crate::text::{list, name_ranks};
 
 /// What is known of one attempt's end.

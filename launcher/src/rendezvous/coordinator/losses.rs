@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{Coordinator, Duty, Phase};
-use crate::rendezvous::{Conn, Failure, Order, Verdict};
-use crate::summary;
+use crate::rendezvous::message::{Conn, Failure, Order, Verdict};
+use crate::rendezvous::summary;
 use crate::text::{count, name_ranks};
 
 impl Coordinator {

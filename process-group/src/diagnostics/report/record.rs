@@ -6,10 +6,8 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::state::recorder::{FORMAT, Header};
+use crate::state::recorder::{FORMAT, Header, MAX_FILE_BYTES};
 
-/// The most that is read of one file. A full ring is about 1 MiB.
-const MAX_FILE_BYTES: u64 = 64 << 20;
 /// The largest world that a record may claim.
 const MAX_RANKS: u32 = 1 << 20;
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use crate::rendezvous::{Failure, Verdict};
+use super::message::{Failure, Verdict};
 use crate::text::count;
 
 /// "rank 2 on host-b exited with code 1".

@@ -1,11 +1,13 @@
 //! Short-lived children that answer a question.
 
+use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
@@ -14,8 +16,8 @@ const MAX_OUTPUT_BYTES: u64 = 256 << 10;
 
 /// The stdout of a command that succeeds within `timeout`. Nothing else may reap children meanwhile.
 pub fn output(command: &mut Command, timeout: Duration) -> Result<String> {
-    // A file, unlike a pipe, needs no reader while we wait.
-    let mut answer = tempfile::tempfile()?;
+    // A file, unlike a pipe, needs no reader while we wait, and this one needs no folder.
+    let mut answer = File::from(memfd_create(c"answer", MFdFlags::MFD_CLOEXEC)?);
     let mut child = command
         .stdin(Stdio::null())
         .stdout(answer.try_clone()?)

@@ -1,0 +1,23 @@
+//! What a coordinator goes by.
+
+use std::time::Duration;
+
+/// The most hosts in a job.
+pub const MAX_HOSTS: u32 = 65_536;
+
+#[derive(Debug, Clone)]
+pub struct Rules {
+    pub min_hosts: u32,
+    pub max_hosts: u32,
+    /// Hosts join and leave the job in groups of this many.
+    pub slice_hosts: u32,
+    pub max_restarts: u32,
+    pub max_lost_workers: u32,
+    pub join_timeout: Duration,
+    /// How long to wait for more hosts once there are enough.
+    pub last_call: Duration,
+    /// Another host can take over from this coordinator.
+    pub movable: bool,
+    /// The expected hosts by node rank, for messages.
+    pub names: Vec<String>,
+}
