@@ -1,15 +1,17 @@
-"""The modules of `process-group` form layers: none uses one that uses it, however indirectly."""
+"""In `process-group` and in `launcher`, no module uses one that uses it, however indirectly."""
 
 import graphlib
 import re
 from pathlib import Path
 
-SOURCE = Path(__file__).parent.parent / "process-group" / "src"
+import pytest
+
+ROOT = Path(__file__).parent.parent
 
 
-def module_of(path):
+def module_of(path, source):
     return tuple(
-        part for part in path.relative_to(SOURCE).with_suffix("").parts if part not in ("mod", "lib")
+        part for part in path.relative_to(source).with_suffix("").parts if part not in ("mod", "lib")
     )
 
 
@@ -21,8 +23,8 @@ def paths_in(code):
                 yield [*head.split("::"), *re.findall(r"\w+", name)]
 
 
-def imports():
-    files = {module_of(path): path for path in SOURCE.rglob("*.rs")}
+def imports(source):
+    files = {module_of(path, source): path for path in source.rglob("*.rs")}
     graph = {module: set() for module in files}
     for module, path in files.items():
         code = re.sub(r"//.*", "", path.read_text().partition("#[cfg(test)]\nmod tests {")[0])
@@ -36,11 +38,18 @@ def imports():
     return graph
 
 
-def test_no_files_and_no_folders_import_each_other():
-    files = imports()
-    assert ("state", "world") in files["runtime", "group"]
+@pytest.mark.parametrize(
+    ("crate", "user", "used"),
+    [
+        ("process-group", ("runtime", "group"), ("state", "world")),
+        ("launcher", ("net", "link"), ("net", "listener")),
+    ],
+)
+def test_no_files_and_no_folders_import_each_other(crate, user, used):
+    files = imports(ROOT / crate / "src")
+    assert used in files[user]
     folders = {module[:1]: set() for module in files}
-    for module, used in files.items():
-        folders[module[:1]] |= {each[:1] for each in used} - {module[:1]}
+    for module, imported in files.items():
+        folders[module[:1]] |= {each[:1] for each in imported} - {module[:1]}
     for graph in (files, folders):
         graphlib.TopologicalSorter(graph).prepare()

@@ -15,6 +15,7 @@ mod program;
 mod secrets;
 mod signals;
 mod size;
+mod users_variables;
 mod worker_env;
 
 use std::net::IpAddr;
@@ -83,7 +84,7 @@ impl Plan {
         let meeting = Meeting::new(flags, &env, &found, size, &devices, &mut notes)?;
         let logs = Logs::new(flags, &env)?;
         let program = Program::new(flags, &env)?;
-        worker_env::note_megascale_port(&env, &devices, size, &mut notes);
+        users_variables::note_megascale_port(&env, &devices, size, &mut notes);
         // A dry run has this in its plan.
         notes.extend(cpus::shortage(devices.workers, devices.is_virtual).filter(|_| !flags.dry_run));
         devices.check_ready(&env, &program, flags.dry_run, &mut notes)?;

@@ -3,6 +3,7 @@ import subprocess
 import pytest
 
 from .harness import Lab, require
+from .network import Network
 
 
 @pytest.fixture
@@ -28,3 +29,20 @@ def no_dns(tmp_path_factory):
     command = [require("cc"), "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(command, input=source, text=True, check=True, timeout=60)
     return {"LD_PRELOAD": library}
+
+
+@pytest.fixture(scope="module")
+def shared_network():
+    network = Network()
+    try:
+        network.build()
+        yield network
+    finally:
+        network.remove()
+
+
+@pytest.fixture
+def network(shared_network):
+    for host in range(3):
+        shared_network.plug(host)
+    return shared_network

@@ -1,9 +1,11 @@
 """Rendezvous through a real etcd."""
 
+import base64
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -163,3 +165,79 @@ def test_a_job_that_was_stopped_everywhere_starts_again_without_a_wait(lab):
     # A host that might still run workers would be waited for throughout its grace period.
     for each in [lab.tpurun(flags) for _ in range(2)]:
         each.finish()
+
+
+@pytest.mark.parametrize("nnodes", [1, 2])
+def test_jobs_with_no_id_share_an_etcd_and_never_mix(lab, nnodes):
+    endpoint = Etcd(lab).ready().endpoint
+    other = lab.script(Path(PUPPET).read_text(), "other.py")
+    programs = [(PUPPET, "wait"), (other, "wait"), (PUPPET, "wait", "--lr=2")]
+    jobs = list(
+        zip(
+            *(
+                [host(lab, endpoint, f"--nnodes {nnodes}", program=each) for each in programs]
+                for _ in range(nnodes)
+            ),
+            strict=True,
+        )
+    )
+    secrets = [set(column(first_workers(job), "TPU_DIST_JOB_SECRET")) for job in jobs]
+    assert [len(job) for job in secrets] == [1, 1, 1] and len(set().union(*secrets)) == 3
+    again = host(lab, endpoint, f"--nnodes {nnodes}")
+    if nnodes == 1:
+        again.workers(1)
+    else:
+        assert "a job already runs here" in again.finish(1).err
+    lab.release()
+    assert all(each.finish().out.count("started") == 1 for job in jobs for each in job)
+
+
+def test_a_restart_that_etcd_will_not_record_says_why_and_resumes_or_gives_up(lab):
+    etcd = Etcd(lab).ready()
+    alarm = {"memberID": etcd.call("maintenance/status")["header"]["member_id"], "alarm": "NOSPACE"}
+    patient, brief = (
+        [
+            host(
+                lab,
+                etcd.endpoint,
+                f"--nnodes 2 --max-restarts 1 --rdzv-id {wait}",
+                f"ttl=6,join_timeout={wait}",
+            )
+            for _ in "ab"
+        ]
+        for wait in (600, 5)
+    )
+    workers = [first_workers(job)[0] for job in (patient, brief)]
+    etcd.call("maintenance/alarm", action="ACTIVATE", **alarm)
+    for worker in workers:
+        lab.tell(worker, "sys.exit(3)")
+    awaited = r"waiting for etcd to record the job's next attempt \(.*space exceeded\)"
+    assert all(each.expect(awaited) for each in patient)
+    assert all(each.finish(1).expect(rf"gave up after 5 s \(join_timeout\) of {awaited}") for each in brief)
+    etcd.call("maintenance/alarm", action="DEACTIVATE", **alarm)
+    assert column([each.workers(2)[1] for each in patient], "TORCHELASTIC_RESTART_COUNT") == ["1", "1"]
+
+
+def test_the_ledger_of_a_job_whose_hosts_are_lost_expires(lab):
+    etcd = Etcd(lab).ready()
+    [worker] = host(lab, etcd.endpoint, "--nnodes 1 --rdzv-id lost").workers(1)
+    os.kill(worker["ppid"], signal.SIGKILL)
+    [ledger] = etcd.call("kv/range", key=base64.b64encode(b"/tpurun/lost/ledger").decode())["kvs"]
+    assert 3600 < int(etcd.call("lease/timetolive", ID=ledger["lease"])["TTL"]) < 7200
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "conf", "allowed"),
+    [
+        ("10.1.2.3", "", False),
+        ("http://etcd", "", False),
+        ("127.0.0.1,etcd", "", False),
+        ("10.1.2.3", ",protocol=http", True),
+        ("10.1.2.3", ",protocol=https", True),
+        ("https://etcd", "", True),
+        ("localhost,[::1]", "", True),
+    ],
+)
+def test_a_login_leaves_the_machine_unencrypted_only_if_the_user_says_so(lab, endpoint, conf, allowed):
+    job = host(lab, endpoint, "--nnodes 2 --dry-run", f"user=root{conf}", TPU_DIST_ETCD_PASSWORD="secret")
+    job.finish() if allowed else job.refused("unencrypted", "protocol=https", "protocol=http ")

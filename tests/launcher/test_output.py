@@ -1,14 +1,19 @@
-"""Lines stay whole and labelled, and no reader can stall the job."""
+"""Lines stay whole and labelled, none is lost in silence, and no reader can stall tpurun itself."""
 
 import os
 import pty
 import re
 import select
+import signal
 import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .harness import DEADLINE, until
+import pytest
+
+from .harness import BRISK, DEADLINE, TOKEN, TPURUN, all_gone, free_port, until
 
 BOTH = "import os, sys; r = os.environ['RANK']; print('out', r); print('err', r, file=sys.stderr)"
 FLOOD = """
@@ -87,14 +92,97 @@ def test_a_slow_reader_loses_nothing(lab):
     assert [int(line.split()[1]) for line in lines] == list(range(100_000))
 
 
-def test_a_reader_that_has_stopped_costs_lines_but_not_the_job_or_memory(lab):
-    job = lab.tpurun(
-        "--tee 1 --log-dir logs", lab.script(FLOOD), 64, "x" * 999 + "\n", stdout=subprocess.PIPE
-    )
-    assert peak_mib_after_flood(lab) < 40
-    job.finish().popen.stdout.close()
-    assert re.search(r"dropped \d+ lines", job.err)
-    assert [path.stat().st_size for path in lab.folder.glob("logs/*/attempt_0/0/stdout.log")] == [64_000_000]
+NUMBERED = """
+    import os, pathlib, sys
+    pathlib.Path(f"agent-{sys.argv[1]}").write_text(str(os.getppid()))
+    for number in range(int(sys.argv[1])):
+        print(f"{number:0999}")
+    sys.exit(int(sys.argv[2]))
+"""
+
+
+def test_a_reader_that_pauses_gets_every_line_and_the_summary_while_heartbeats_go_on(lab):
+    # The first job ends during the pause, and the workers of the others are held back by it.
+    script, pipe = lab.script(NUMBERED), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    flags = f"--nnodes 2 --master-port {free_port()} --rdzv-conf {BRISK} --node-rank"
+    env = {"TPU_DIST_TOKEN": TOKEN, "TPU_DIST_LOG": "debug"}
+    jobs = {
+        (500, 3): lab.tpurun("", script, 500, 3, **pipe),
+        (64_000, 0): lab.tpurun(f"{flags} 0", script, 64_000, 0, env=env, **pipe),
+        (5000, 0): lab.tpurun(f"{flags} 1", script, 5000, 0, env=env, **pipe),
+    }
+    time.sleep(8)
+    agent = (lab.folder / "agent-64000").read_text()
+    assert int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{agent}/status").read_text())[1]) < 40 << 10
+    with ThreadPoolExecutor() as pool:
+        texts = pool.map(lambda job: job.popen.communicate(timeout=DEADLINE)[0].decode(), jobs.values())
+        for ((count, code), job), text in zip(jobs.items(), texts, strict=True):
+            assert list(map(int, re.findall(r"^\[rank\d\]: (\d+)$", text, re.M))) == list(range(count))
+            assert job.popen.returncode == code and ("the job failed: rank 0" in text) == (code != 0)
+
+
+def test_signals_work_while_the_reader_has_stopped_and_what_it_never_takes_is_counted(lab):
+    script = lab.script("""
+        import os, pathlib, signal, sys
+        def save(*_):
+            os.write(1, b"saving\\n" * 100_000)
+            pathlib.Path("saved").touch()
+            os._exit(0)
+        signal.signal(signal.SIGTERM, save)
+        pathlib.Path("pid").write_text(str(os.getpid()))
+        while True:
+            os.write(1, b"x" * 999 + b"\\n")
+    """)
+    running = lab.tpurun("--shutdown-timeout 600", script, stdout=subprocess.PIPE)
+    ended = lab.tpurun("", lab.script(NUMBERED, "short.py"), 500, 0, stdout=subprocess.PIPE)
+    pid = lab.folder / "pid"
+    until(lambda: pid.exists() and (lab.folder / "agent-500").exists(), lambda: "the workers")
+    time.sleep(1)
+    assert ended.popen.poll() is None
+    running.popen.terminate(), ended.popen.send_signal(signal.SIGINT)
+    all_gone([int(pid.read_text())])
+    assert (lab.folder / "saved").exists()
+    assert "stopped before the reader of stdout took its last" in running.finish(143).err
+    untaken = int(re.search(r"its last (\d+) lines", ended.finish(130).err)[1])
+    assert untaken + ended.popen.stdout.read().count(b"\n") == 500
+    running.popen.stdout.close(), ended.popen.stdout.close()
+
+
+def test_a_restart_does_not_wait_for_a_reader_that_has_stopped(lab):
+    script = lab.script("""
+        import os, pathlib, signal
+        pathlib.Path("attempt-" + os.environ["TORCHELASTIC_RESTART_COUNT"]).touch()
+        signal.alarm(1)
+        while True:
+            os.write(1, b"x" * 999 + b"\\n")
+    """)
+    job = lab.tpurun("--max-restarts 1", script, stdout=subprocess.PIPE)
+    until((lab.folder / "attempt-1").exists, lambda: "the restart", timeout=30)
+    job.popen.communicate(timeout=DEADLINE)
+    job.finish(128 + signal.SIGALRM)
+
+
+@pytest.mark.parametrize(("code", "expected"), [(0, 1), (7, 7)])
+def test_a_full_disk_under_stdout_is_said_once_and_fails_the_exit_code(lab, code, expected):
+    with open("/dev/full", "w") as full:
+        job = lab.tpurun("", lab.script(NUMBERED), 5000, code, stdout=full).finish(expected)
+    assert job.err.count("tpurun: cannot write to stdout: no space left on device\n") == 1
+
+
+def test_a_full_disk_under_stderr_fails_the_exit_code(lab):
+    with open("/dev/full", "w") as full:
+        assert lab.tpurun("", lab.script(BOTH), stderr=full).finish(1).out == "[rank0]: out 0\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"), [("--tee 1", "0/stdout.log"), ("--duplicate-stdout-filters 0", "filtered_stdout.log")]
+)
+def test_a_log_file_that_cannot_grow_is_said_and_fails_the_exit_code(lab, flags, name):
+    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", TPURUN, "--log-dir", "logs", *flags.split()]
+    job = lab.spawn(*limited, lab.script(NUMBERED), 100, 0, stdout=subprocess.PIPE)
+    assert job.popen.communicate(timeout=DEADLINE)[0].count(b"\n") == 100
+    assert job.finish(1).err.count(f"attempt_0/{name}: file too large") == 1
+    assert job.err.endswith("the job succeeded, but some of its output is lost\n")
 
 
 def test_an_endless_line_into_a_closed_pipe_is_harmless(lab):

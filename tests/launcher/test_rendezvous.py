@@ -157,8 +157,9 @@ def test_only_holders_of_the_token_can_join(lab):
     assert "turned away 127.0.0.1" in first.finish().err and "trusts" not in first.err
 
 
-def test_neither_the_token_nor_the_secret_crosses_the_network(lab):
-    job, traffic = Job(lab, "--nnodes 2"), []
+@pytest.mark.parametrize("token", [TOKEN, None])
+def test_a_listener_can_read_nothing_with_a_token_or_without(lab, token):
+    job, traffic = Job(lab, "--nnodes 2 --rdzv-id hidden", env={"TPU_DIST_TOKEN": token}), []
 
     def copy(source, target):
         with contextlib.suppress(OSError):
@@ -182,8 +183,8 @@ def test_neither_the_token_nor_the_secret_crosses_the_network(lab):
     assert first.finish().workers(1)[0]["TPU_DIST_JOB_SECRET"] == secret
     heard = b"".join(traffic)
     as_list = str(list(bytes.fromhex(secret))).replace(" ", "")
-    assert b"world_size" in heard
-    assert not any(form in heard for form in (TOKEN.encode(), secret.encode(), as_list.encode()))
+    words = [TOKEN, secret, as_list, "nonce", "world_size", "hidden"]
+    assert len(heard) > 2000 and not any(word.encode() in heard for word in words)
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
@@ -242,7 +243,7 @@ def test_a_host_that_dies_while_workers_are_stopping_does_not_strand_the_other(l
 
 
 def test_an_elastic_job_grows_for_free_and_shrinks_for_a_restart(lab):
-    job = Job(lab, "--nnodes 1:2 --max-restarts 1", conf=f"{BRISK},last_call_timeout=0")
+    job = Job(lab, "--nnodes 1:2 --max-restarts 1 --rdzv-id elastic", conf=f"{BRISK},last_call_timeout=0")
     first = job.host()
     first.workers(1)
     second = job.host()
@@ -276,3 +277,50 @@ def test_virtual_slices_span_hosts_and_come_and_go_whole(lab):
     )
     lab.release()
     assert hosts[2].finish().out.count("started") == 2
+
+
+def test_with_no_id_only_hosts_with_the_same_script_meet(lab):
+    flags = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-conf is_host="
+    env = {"TPU_DIST_TOKEN": TOKEN}
+    first = lab.tpurun(f"{flags}1", lab.script("print('ours')", "here/train.py"), "--host=0", env=env)
+    for name, words in {
+        "other.py": 'runs "train.py", not "other.py"',
+        "train.py": 'a different "train.py"',
+    }.items():
+        lab.tpurun(f"{flags}0", lab.script("print('theirs')", name), env=env).refused(
+            words, "--rdzv-id", code=1
+        )
+    second = lab.tpurun(f"{flags}0", lab.script("print('ours')", "there/train.py"), "--host=1", env=env)
+    assert [host.finish().out for host in (first, second)] == ["[rank0]: ours\n", "[rank1]: ours\n"]
+
+
+@pytest.mark.parametrize("flags", ["--rdzv-backend static", "--rdzv-backend c10d --rdzv-id mixed"])
+def test_different_scripts_make_one_job_with_static_ranks_or_an_id(lab, flags):
+    flags += f" --nnodes 2 --rdzv-endpoint 127.0.0.1:{free_port()} --node-rank"
+    hosts = [lab.tpurun(f"{flags} {rank}", lab.script(f"print({rank})", f"{rank}.py")) for rank in range(2)]
+    assert [host.finish().out for host in hosts] == ["[rank0]: 0\n", "[rank1]: 1\n"]
+
+
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+def test_only_a_job_with_an_id_has_spares(lab, backend):
+    unnamed, named = Job(lab, "--nnodes 2", backend), Job(lab, "--nnodes 2 --rdzv-id x", backend)
+    hosts = [job.host() for job in (unnamed, named) for _ in range(2)]
+    for host in hosts:
+        host.workers(1)
+    assert "a job already runs here on all of its 2 hosts" in unnamed.host("--node-rank 1").finish(1).err
+    spare = named.host("--node-rank 1")
+    spare.expect("waiting for a place in the job")
+    lab.release()
+    assert all(host.finish().out.count("started") == 1 for host in hosts)
+    assert spare.finish().err.endswith("the job succeeded with no need of this host\n")
+
+
+def test_a_host_with_no_id_that_never_ran_does_not_report_success(lab):
+    job = Job(lab, "--nnodes 2:3", conf=f"{BRISK},last_call_timeout=0")
+    hosts = [job.host(), job.host()]
+    lab.tell(hosts[1].workers(1)[0], "sys.exit()")
+    hosts[1].expect("waiting for the workers on .* to finish")
+    late = job.host()
+    late.expect("waiting for")
+    lab.release()
+    assert hosts[0].finish() and "nothing ran here" in late.finish(1).err and late.out == ""

@@ -84,3 +84,30 @@ def test_our_client_works_with_torchs_server(lab):
     cargo = [require("cargo"), "test", "--manifest-path", manifest, "--test", "store", "--", "--ignored"]
     toolchain = {name: value for name, value in os.environ.items() if name.startswith(("CARGO", "RUST"))}
     lab.spawn(sys.executable, script, *cargo, env=toolchain).finish(timeout=600)
+
+
+def test_the_store_takes_what_torchs_takes_and_tpurun_names_a_limit_that_is_passed(lab):
+    script = lab.script("""
+        import os
+        from torch.distributed import TCPStore
+        def outcomes(store):
+            pieces = [bytes([number]) * (8 << 20) for number in range(9)]
+            keys = [f"key{number}" for number in range(9)]
+            for key, piece in zip(keys, pieces):
+                store.set(key, piece)
+            for piece in pieces[:2]:
+                store.append("log", piece)
+            yield store.multi_get(keys) == pieces and store.get("log") == pieces[0] + pieces[1]
+            for key, value in ("large", bytes((8 << 20) + 1)), ("k" * 9000, b""):
+                try:
+                    (other := store.clone()).set(key, value)
+                    yield other.add("count", 1)
+                except Exception:
+                    yield "dropped"
+        print(*outcomes(TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)))
+        print(*outcomes(TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))))
+    """)
+    job = lab.tpurun("", script).finish()
+    assert job.out == "[rank0]: True dropped dropped\n" * 2, job
+    for limit in "a value of size 8388609 is over the store's limit of 8388608", "a key of size 9001 is over":
+        assert f"tpurun: the store dropped a client at 127.0.0.1: {limit}" in job.err

@@ -4,78 +4,18 @@ import importlib.util
 import os
 import re
 import signal
-import subprocess
 
 import pytest
 
 from .etcd import Etcd
-from .harness import HERE, PUPPET, TOKEN, Lab, alive, column, free_port, require, until
+from .harness import HERE, PUPPET, TOKEN, Lab, alive, column, free_port, until
+from .network import SWITCH
 
 TRAIN = HERE / "workers" / "train.py"
 BACKEND = "tpu_dist" if importlib.util.find_spec("tpu_dist") else "gloo"
 STEPS = 30
-SWITCH = "10.77.0.254"
 # Longer than on loopback, because three interpreters may be importing torch on two cores.
 CONF = "keep_alive_interval=0.5,keep_alive_max_attempt=8,heartbeat_timeout=1"
-
-
-class Network:
-    """Hosts 0 to 2 on a switch. Every part is in a namespace of its own, with no way out and no DNS."""
-
-    def __init__(self):
-        self.tool = require("ip")
-        self.names = {place: f"tpurun-{os.getpid()}-{place}" for place in ("switch", 0, 1, 2)}
-
-    def ip(self, place, words):
-        subprocess.run([self.tool, "-n", self.names[place], *words.split()], check=True, timeout=30)
-
-    def build(self):
-        for place, name in self.names.items():
-            made = subprocess.run(
-                [self.tool, "netns", "add", name], capture_output=True, text=True, timeout=30
-            )
-            if made.returncode:
-                pytest.skip(f"no privilege to make network namespaces: {made.stderr}")
-            self.ip(place, "link set lo up")
-        self.ip("switch", "link add name switch up type bridge")
-        self.ip("switch", f"address add {SWITCH}/24 dev switch")
-        for host in range(3):
-            self.ip("switch", f"link add port{host} up type veth peer name eth0 netns {self.names[host]}")
-            self.ip(host, f"address add 10.77.0.{host + 1}/24 dev eth0")
-            self.ip(host, f"address add fd77::{host + 1}/64 dev eth0 nodad")
-            self.ip(host, "link set eth0 up")
-            self.plug(host)
-
-    def plug(self, host):
-        self.ip("switch", f"link set port{host} master switch")
-
-    def unplug(self, host):
-        """Its packets vanish, and neither side is told."""
-        self.ip("switch", f"link set port{host} nomaster")
-
-    def inside(self, place):
-        return [self.tool, "netns", "exec", self.names[place]]
-
-    def remove(self):
-        for name in self.names.values():
-            subprocess.run([self.tool, "netns", "delete", name], capture_output=True, timeout=30)
-
-
-@pytest.fixture(scope="module")
-def shared_network():
-    network = Network()
-    try:
-        network.build()
-        yield network
-    finally:
-        network.remove()
-
-
-@pytest.fixture
-def network(shared_network):
-    for host in range(3):
-        shared_network.plug(host)
-    return shared_network
 
 
 class Training:
