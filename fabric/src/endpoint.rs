@@ -13,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout};
 use parking_lot::Mutex;
 use tpu_dist_collectives::WorldRank;
 
-use crate::greeting::{self, Purpose};
+use crate::greeting::{self, Greeter, Purpose};
 use crate::link::Links;
 use crate::mailbox::Mailbox;
 use crate::notifier::Notifier;
@@ -21,6 +21,7 @@ use crate::process::{Process, lack_of_descriptors};
 use crate::roster::{self, PeerInfo};
 use crate::segment::{self, Segment};
 use crate::socket::Tick;
+use crate::transport::Transport;
 use crate::{Channel, Error, Join, Owner, Store, TICK, Watch, random};
 
 /// The most connections that may be proving themselves at once. Later ones wait in the kernel's queue.
@@ -56,6 +57,7 @@ pub(crate) struct Shared {
     infos: Vec<PeerInfo>,
     hosts: Vec<u32>,
     key: [u8; 32],
+    greeter: Greeter,
     /// Memory made for this host's members of a channel, and how many of them have yet to fetch it.
     segments: Mutex<HashMap<u128, (Arc<File>, u32)>>,
     pub links: Links,
@@ -94,16 +96,10 @@ impl Shared {
         }
     }
 
-    pub fn call(&self, peer: WorldRank, purpose: Purpose, tick: Tick) -> Result<OwnedFd, Error> {
+    pub fn call(&self, peer: WorldRank, purpose: Purpose, tick: Tick) -> Result<Transport, Error> {
         let tick: Tick = &mut |stall| self.check_alive(&[peer]).and_then(|()| tick(stall));
-        let called = greeting::call(
-            &self.key,
-            self.rank,
-            (peer, &self.infos[peer.index()]),
-            self.same_host(peer),
-            purpose,
-            tick,
-        );
+        let (own, info) = (&self.infos[self.rank.index()], &self.infos[peer.index()]);
+        let called = self.greeter.call(own, (peer, info), self.same_host(peer), purpose, tick);
         called.or_else(|error| self.check_alive(&[peer]).and(Err(error)))
     }
 
@@ -118,14 +114,14 @@ impl Shared {
     }
 
     fn serve(self: &Arc<Self>, socket: OwnedFd) {
-        let greeted = greeting::answer(&self.key, self.rank, &socket);
+        let greeted = self.greeter.answer(socket);
         self.greetings.fetch_sub(1, Ordering::Relaxed);
         match greeted {
-            Ok((_, Purpose::Segment { channel, ranks })) => {
-                greeting::send_file(&socket, self.take_segment(channel, ranks).as_deref())
+            Ok((transport, Purpose::Segment { channel, ranks })) => {
+                greeting::send_file(transport.fd(), self.take_segment(channel, ranks).as_deref())
             }
-            Ok((peer, Purpose::Link)) => self.accept_link(peer, socket),
-            Ok((peer, Purpose::Mail)) => self.read_mail(peer, &socket),
+            Ok((transport, Purpose::Link)) => drop(self.add_link(transport)),
+            Ok((transport, Purpose::Mail)) => self.read_mail(transport),
             Err(error) => tracing::debug!(%error, "dropped a connection"),
         }
     }
@@ -196,6 +192,12 @@ impl Endpoint {
         if join.rank.0 >= join.size {
             return Err(Error::Usage(format!("there is no rank {} in a world of {}", join.rank, join.size)));
         }
+        if join.address.to_canonical().is_unspecified() {
+            return Err(Error::Usage(format!(
+                "a rank listens on one address, and {} means all; set TPU_DIST_ADDR to one of this host's",
+                join.address
+            )));
+        }
         let name = u128::from_le_bytes(random()?);
         let listen = || {
             let (unix, tcp) = (
@@ -215,7 +217,7 @@ impl Endpoint {
             tcp: address,
             extra: join.extra.clone(),
             size: join.size,
-            has_secret: join.secret.is_some(),
+            encryption: join.encryption,
         };
         let (infos, key) = roster::meet(store, &join, &info, watch)?;
 
@@ -232,6 +234,7 @@ impl Endpoint {
             hosts: infos.iter().map(number).collect(),
             infos,
             key,
+            greeter: Greeter::new(join.rank, &key)?,
             segments: Mutex::default(),
             links: Links::default(),
             greetings: AtomicUsize::new(0),
@@ -335,8 +338,8 @@ impl Endpoint {
         let file = if me == 0 {
             shared.take_segment(channel, count)?
         } else {
-            let socket = shared.call(ranks[0], Purpose::Segment { channel, ranks: count }, tick)?;
-            Arc::new(greeting::receive_file(&socket, ranks[0], tick)?)
+            let transport = shared.call(ranks[0], Purpose::Segment { channel, ranks: count }, tick)?;
+            Arc::new(greeting::receive_file(transport.fd(), ranks[0], tick)?)
         };
         let machine = &shared.infos[shared.rank.index()].process.machine;
         Segment::map(

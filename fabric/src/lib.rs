@@ -1,4 +1,4 @@
-//! Moves and reduces host memory between ranks: shared memory on a host, TCP between hosts.
+//! Moves and reduces host memory between ranks: shared memory on a host, TLS over TCP between hosts.
 //!
 //! Each process joins the job once, as an [`Endpoint`], and opens a [`Channel`] for each group. Every member
 //! of a reduction gets the same bits, run after run. Shared memory is [`SHARED_BYTES_PER_RANK`] for each
@@ -41,11 +41,13 @@ mod region;
 mod roster;
 mod segment;
 mod socket;
+mod transport;
 
 use std::time::Duration;
 
 pub use channel::{Call, Channel, Session};
 pub use endpoint::{Endpoint, Traffic};
+pub use greeting::Encryption;
 pub use mailbox::{Arrival, Carrier, Envelope, MailWait, Parcel, Receipt, Shipment};
 pub use process::Owner;
 pub use reduce::{Reduction, vector_unit};

@@ -7,6 +7,8 @@
 //!
 //! A store may outlive an attempt and still hold its keys. So rank 0 publishes a fresh epoch, which names all
 //! other keys (`keys`), and a rank that finds its peer info already there waits for the next epoch (`early`).
+//!
+//! Anyone may be listening to the store, or writing to it. So entries and the roster are signed (`signing`).
 
 mod early;
 mod election;
@@ -14,6 +16,7 @@ mod gather;
 mod host;
 mod keys;
 mod relay;
+mod signing;
 mod store;
 mod stream;
 #[cfg(test)]
@@ -25,15 +28,16 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tpu_dist_collectives::WorldRank;
+use tpu_dist_collectives::{WorldRank, name_ranks};
 use tpu_dist_settings::{Env, vars};
 
 use self::host::Member;
-use self::keys::{Attempt, Keys, Roster};
+use self::keys::{Keys, Roster};
+use self::signing::{Identity, JobKey};
 pub use self::store::{MemoryStore, Store};
 use self::wait::Wait;
 use crate::process::Process;
-use crate::{Error, Watch};
+use crate::{Encryption, Error, Watch};
 
 /// How long a rank waits for a silent leader, leaf or parent. The store can stand in for any of them.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,8 +55,10 @@ pub struct Join {
     pub address: IpAddr,
     /// This rank's slice. Ranks of different slices never share memory.
     pub slice: u32,
-    /// The job's secret. Without one, rank 0 makes one, which is then as private as the store.
+    /// The job's secret. Without one, whoever can write to the store can take a rank's place.
     pub secret: Option<Vec<u8>>,
+    /// Which of this rank's connections are encrypted.
+    pub encryption: Encryption,
     /// Anything else that the other ranks should know of this one.
     pub extra: Vec<u8>,
 }
@@ -61,7 +67,16 @@ impl Join {
     /// A rank of a job on this machine alone.
     pub fn new(rank: WorldRank, size: u32) -> Self {
         let address = Ipv4Addr::LOCALHOST.into();
-        Self { rank, size, prefix: "tpu_dist".into(), address, slice: 0, secret: None, extra: Vec::new() }
+        Self {
+            rank,
+            size,
+            prefix: "tpu_dist".into(),
+            address,
+            slice: 0,
+            secret: None,
+            encryption: Encryption::default(),
+            extra: Vec::new(),
+        }
     }
 
     /// Takes the address, slice and secret from the launcher's variables. `store_host` is where the store is,
@@ -104,7 +119,7 @@ pub(crate) struct PeerInfo {
     pub tcp: SocketAddr,
     pub extra: Vec<u8>,
     pub size: u32,
-    pub has_secret: bool,
+    pub encryption: Encryption,
 }
 
 /// Whether two ranks are on different hosts, and one of them listens on loopback only.
@@ -113,20 +128,22 @@ fn cannot_reach(one: &PeerInfo, other: &PeerInfo) -> bool {
         && (one.tcp.ip().is_loopback() || other.tcp.ip().is_loopback())
 }
 
-/// Waits for every rank, and gives the attempt in which they met, and its roster.
+/// Waits for every rank, and gives the roster and the key of the attempt in which they met.
 fn exchange(
     keys: &mut Keys,
     rank: WorldRank,
     own: &PeerInfo,
+    secret: Option<&[u8]>,
     wait: &mut Wait,
-) -> Result<(Attempt, Roster), Error> {
+) -> Result<(Roster, JobKey), Error> {
+    let identity = &Identity::new(secret)?;
     if rank.0 == 0 {
-        return gather::gather(keys, own, wait);
+        return gather::gather(keys, own, identity, wait);
     }
     loop {
         let attempt = early::await_attempt(keys, rank, own, wait)?;
-        if let Some(roster) = (Member { rank, info: own, attempt: &attempt }).take_part(keys, wait)? {
-            return Ok((attempt, roster));
+        if let Some(met) = Member::new(rank, own, identity, &attempt).take_part(keys, wait)? {
+            return Ok(met);
         }
         wait.check()?;
     }
@@ -140,13 +157,19 @@ pub(crate) fn meet(
     watch: Watch,
 ) -> Result<(Vec<PeerInfo>, [u8; 32]), Error> {
     let (mut keys, mut wait) = (Keys { store, prefix: &join.prefix }, Wait::new(watch, PEER_TIMEOUT));
-    let (attempt, roster) = exchange(&mut keys, join.rank, own, &mut wait)?;
+    let (roster, key) = exchange(&mut keys, join.rank, own, join.secret.as_deref(), &mut wait)?;
+    let refused = roster.head()?.refused;
+    if !refused.is_empty() {
+        return Err(Error::System(format!(
+            "rank 0 has refused the store's entry for {}: it is forged or altered, or comes from a process that \
+             does not have the same TPU_DIST_JOB_SECRET",
+            name_ranks(refused)
+        )));
+    }
     let infos = roster.infos()?;
     for (rank, info) in infos.iter().enumerate() {
         let fault = if info.size != own.size {
             format!("expects {} ranks, and this one {}", info.size, own.size)
-        } else if info.has_secret != own.has_secret {
-            "and this one differ in whether TPU_DIST_JOB_SECRET is set".to_owned()
         } else if cannot_reach(info, own) {
             "is on another host, but one of the two has only a loopback address; set TPU_DIST_ADDR on each host".to_owned()
         } else {
@@ -157,6 +180,5 @@ pub(crate) fn meet(
     if infos.len() != own.size as usize || infos[join.rank.index()] != *own {
         return Err(Error::System(format!("another process has joined as rank {}", join.rank)));
     }
-    let key = blake3::keyed_hash(&attempt.epoch, join.secret.as_deref().unwrap_or_default());
-    Ok((infos, key.into()))
+    Ok((infos, key.expand()))
 }

@@ -1,13 +1,13 @@
 //! Moves regions over non-blocking stream sockets, and keeps the watch informed while they stall.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::poll::{PollFd, PollTimeout};
 use nix::sys::socket::{setsockopt, sockopt};
 use tpu_dist_collectives::WorldRank;
 
+use crate::transport::Transport;
 use crate::{Error, Region, Stall, TICK};
 
 /// A reply from a nearby host usually comes within this, and sleeping would delay it.
@@ -28,58 +28,46 @@ pub(crate) trait Pending {
     fn advance(&mut self) -> Result<bool, Error>;
 }
 
-/// Bytes still to move over a socket that carries nothing else meanwhile.
+/// Bytes still to move over a transport that carries nothing else meanwhile.
 pub(crate) struct Move<'a> {
-    pub peer: WorldRank,
-    pub socket: BorrowedFd<'a>,
+    pub transport: &'a mut Transport,
     pub sending: bool,
     pub data: Region<'a>,
 }
 
 impl Pending for Move<'_> {
     fn peer(&self) -> WorldRank {
-        self.peer
+        self.transport.peer()
     }
 
     fn is_done(&self) -> bool {
-        self.data.is_empty()
+        self.data.is_empty() && self.transport.unwritten() == 0
     }
 
     fn advance(&mut self) -> Result<bool, Error> {
-        let (socket, data, len) = (self.socket.as_raw_fd(), self.data.as_ptr().cast(), self.data.len());
-        // SAFETY: the region is valid for `len` bytes.
-        let result = Errno::result(unsafe {
-            match self.sending {
-                true => libc::send(socket, data, len, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL),
-                false => libc::recv(socket, data, len, libc::MSG_DONTWAIT),
-            }
-        });
-        let moved = outcome(self.peer, result.map(|moved| moved as usize))?;
+        let (data, len, written) = (self.data.as_ptr(), self.data.len(), self.transport.written());
+        let moved = if len == 0 {
+            self.transport.send(&[])?
+        } else if self.sending {
+            // SAFETY: the region is readable, and nothing writes to it during this call.
+            self.transport.send(unsafe { std::slice::from_raw_parts(data, len) })?
+        } else {
+            self.transport.flush();
+            // SAFETY: the region is writable, and nothing else uses it during this call.
+            self.transport.read(unsafe { std::slice::from_raw_parts_mut(data, len) })?
+        };
         self.data = self.data.part(moved, len);
-        Ok(moved > 0)
+        Ok(moved > 0 || self.transport.written() > written)
     }
 }
 
 impl Move<'_> {
     pub fn run(self, tick: Tick) -> Result<(), Error> {
-        let polled =
-            PollFd::new(self.socket, if self.sending { PollFlags::POLLOUT } else { PollFlags::POLLIN });
-        run_all(&mut [self], tick, |_, _| {
-            wait(&mut [polled.clone()]);
+        run_all(&mut [self], tick, |left, _| {
+            let Move { transport, sending, .. } = &left[0];
+            wait(&mut [PollFd::new(transport.fd().as_fd(), transport.events(*sending))]);
             Ok(())
         })
-    }
-}
-
-/// How many bytes a `send` or `recv` of at least one has moved: none if it would have blocked.
-pub(crate) fn outcome(peer: WorldRank, result: Result<usize, Errno>) -> Result<usize, Error> {
-    match result {
-        Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),
-        Ok(0) | Err(Errno::EPIPE | Errno::ECONNRESET | Errno::ETIMEDOUT | Errno::EHOSTUNREACH) => {
-            Err(Error::Left(peer))
-        }
-        Err(error) => Err(Error::System(format!("the connection to rank {peer} failed: {error}"))),
-        Ok(moved) => Ok(moved),
     }
 }
 

@@ -5,17 +5,13 @@
 //! to a caller's memory, so a call can give up at any point and leave the others unharmed.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::IoSlice;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-use nix::errno::Errno;
 use nix::poll::PollFlags;
-use nix::sys::socket::{MsgFlags, recv, sendmsg};
-use tpu_dist_collectives::WorldRank;
 
 use crate::notifier::Notifier;
-use crate::socket::outcome;
+use crate::transport::Transport;
 use crate::{Error, Region};
 
 /// The most that a stream may have sent and its receiver not taken, and so the most that is set aside for it.
@@ -59,40 +55,32 @@ struct Stream {
     is_closed_by_peer: bool,
 }
 
-pub(super) struct Connection {
-    peer: WorldRank,
-    socket: Arc<OwnedFd>,
+pub(crate) struct Connection {
+    /// It keeps what the socket had no room for: the rest of one data frame, then frames with no data.
+    transport: Transport,
     streams: HashMap<u128, Stream>,
     /// Bytes read and yet to be parsed.
     unparsed: VecDeque<u8>,
     /// The channel of the data frame that is being read, and how much of it is left.
     body: (u128, usize),
-    /// What the socket had no room for: the rest of one data frame, then frames with no data.
-    unwritten: VecDeque<u8>,
-    written: u64,
     /// Where the last data frame ends.
     data_end: u64,
     /// The two directions end separately, since a peer that has gone may have left bytes to read.
     read_error: Option<Error>,
-    write_error: Option<Error>,
     /// Grows whenever bytes move.
     changes: u64,
     sleepers: Vec<Arc<Notifier>>,
 }
 
 impl Connection {
-    pub fn new(peer: WorldRank, socket: OwnedFd) -> Self {
+    pub fn new(transport: Transport) -> Self {
         Self {
-            peer,
-            socket: Arc::new(socket),
+            transport,
             streams: HashMap::new(),
             unparsed: VecDeque::new(),
             body: (0, 0),
-            unwritten: VecDeque::new(),
-            written: 0,
             data_end: 0,
             read_error: None,
-            write_error: None,
             changes: 0,
             sleepers: Vec::new(),
         }
@@ -104,17 +92,13 @@ impl Connection {
         self.flush();
         let stream = self.streams.entry(channel).or_default();
         let data = data.part(0, FRAME_BYTES.min(WINDOW_BYTES - stream.sent));
-        if data.is_empty() || !self.unwritten.is_empty() || self.write_error.is_some() {
+        if data.is_empty() || self.transport.unwritten() > 0 || self.transport.write_error().is_some() {
             return 0;
         }
         stream.sent += data.len();
         // SAFETY: the region is readable, and nothing writes to it during this call.
         let body = unsafe { std::slice::from_raw_parts(data.as_ptr(), data.len()) };
-        let header = header(channel, DATA, body.len());
-        let outcome = self.write([&header, body]);
-        let written = self.count_written(outcome);
-        self.unwritten.extend(header.get(written..).unwrap_or_default());
-        self.unwritten.extend(&body[written.saturating_sub(HEADER_BYTES)..]);
+        self.write(|transport| transport.push(&header(channel, DATA, body.len()), body));
         self.data_end = self.queued();
         data.len()
     }
@@ -129,9 +113,11 @@ impl Connection {
         stream.taken += taken;
         if stream.taken >= WINDOW_BYTES / 4 {
             stream.received -= stream.taken;
-            self.unwritten.extend(header(channel, CREDIT, std::mem::take(&mut stream.taken)));
+            let credit = header(channel, CREDIT, std::mem::take(&mut stream.taken));
+            self.write(|transport| transport.push(&credit, &[]));
+        } else {
+            self.flush();
         }
-        self.flush();
         taken
     }
 
@@ -145,29 +131,28 @@ impl Connection {
         let stream = self.streams.entry(channel).or_default();
         (stream.is_closed, stream.held) = (true, VecDeque::new());
         self.forget_if_closed(channel);
-        self.unwritten.extend(header(channel, CLOSE, 0));
-        self.flush();
+        self.write(|transport| transport.push(&header(channel, CLOSE, 0), &[]));
     }
 
     /// Fails if nothing more will move in this direction for `channel`.
     pub fn check(&self, channel: u128, sending: bool) -> Result<(), Error> {
-        match self.read_error.as_ref().or(self.write_error.as_ref().filter(|_| sending)) {
+        match self.read_error.as_ref().or(self.transport.write_error().filter(|_| sending)) {
             Some(error) => Err(error.clone()),
             None if self.streams.get(&channel).is_some_and(|stream| stream.is_closed_by_peer) => {
-                Err(Error::Left(self.peer))
+                Err(Error::Left(self.transport.peer()))
             }
             None => Ok(()),
         }
     }
 
-    /// The bytes of all frames so far.
+    /// The bytes of all frames so far, as they are on the network.
     pub fn queued(&self) -> u64 {
-        self.written + self.unwritten.len() as u64
+        self.written() + self.transport.unwritten() as u64
     }
 
     /// Those of them that the kernel has taken.
     pub fn written(&self) -> u64 {
-        self.written
+        self.transport.written()
     }
 
     /// Those of them that it has put on the network.
@@ -177,15 +162,15 @@ impl Connection {
 
     /// Whether the kernel may yet have to send data again. Frames that carry none do not count.
     pub fn awaits_acknowledgement(&self) -> bool {
-        self.read_error.is_none() && self.written_but(libc::TIOCOUTQ) < self.data_end.min(self.written)
+        self.read_error.is_none() && self.written_but(libc::TIOCOUTQ) < self.data_end.min(self.written())
     }
 
     /// The bytes written, less those in the kernel's queue that `request` measures.
     fn written_but(&self, request: libc::Ioctl) -> u64 {
         let mut waiting: libc::c_int = 0;
         // SAFETY: both requests write one integer, or fail and write nothing.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), request, &mut waiting) };
-        self.written.saturating_sub(waiting as u64)
+        unsafe { libc::ioctl(self.transport.fd().as_raw_fd(), request, &mut waiting) };
+        self.written().saturating_sub(waiting as u64)
     }
 
     /// Whether it has ended, with nothing for `channel` to read.
@@ -208,9 +193,7 @@ impl Connection {
     /// Has `notifier` set at the next change, and gives what to poll until then.
     pub fn add_sleeper(&mut self, notifier: &Arc<Notifier>) -> (Arc<OwnedFd>, PollFlags) {
         self.sleepers.push(notifier.clone());
-        let mut events = PollFlags::POLLIN;
-        events.set(PollFlags::POLLOUT, !self.unwritten.is_empty() && self.write_error.is_none());
-        (self.socket.clone(), events)
+        (self.transport.fd().clone(), self.transport.events(false))
     }
 
     pub fn remove_sleeper(&mut self, notifier: &Arc<Notifier>) {
@@ -222,27 +205,17 @@ impl Connection {
         self.sleepers.drain(..).for_each(|notifier| notifier.notify());
     }
 
-    fn write(&self, parts: [&[u8]; 2]) -> Result<usize, Errno> {
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        sendmsg::<()>(self.socket.as_raw_fd(), &parts.map(IoSlice::new), &[], flags, None)
-    }
-
-    fn count_written(&mut self, result: Result<usize, Errno>) -> usize {
-        match outcome(self.peer, result) {
-            Ok(0) => return 0,
-            Ok(written) => self.written += written as u64,
-            Err(error) => self.write_error = Some(error),
+    fn write(&mut self, write: impl FnOnce(&mut Transport)) {
+        let state = |transport: &Transport| (transport.written(), transport.write_error().is_some());
+        let before = state(&self.transport);
+        write(&mut self.transport);
+        if state(&self.transport) != before {
+            self.note_change();
         }
-        self.note_change();
-        result.unwrap_or(0)
     }
 
     fn flush(&mut self) {
-        if !self.unwritten.is_empty() && self.write_error.is_none() {
-            let outcome = self.write(self.unwritten.as_slices().into());
-            let written = self.count_written(outcome);
-            self.unwritten.drain(..written);
-        }
+        self.write(Transport::flush);
     }
 
     /// Takes one step of reading, and says whether there was one to take. Data for `channel` goes to the front
@@ -275,7 +248,7 @@ impl Connection {
                 _ => take(&mut self.unparsed, &mut &mut target[..wanted]),
             }
         } else if wanted >= READ_AHEAD_BYTES {
-            read_into(self.peer, self.socket.as_fd(), &mut target[..wanted])?
+            self.transport.read(&mut target[..wanted])?
         } else {
             return self.read_ahead(if wanted == 0 { left } else { 0 } + READ_AHEAD_BYTES);
         };
@@ -289,7 +262,7 @@ impl Connection {
         let mut bytes = Vec::from(std::mem::take(&mut self.unparsed));
         let start = bytes.len();
         bytes.resize(start + len, 0);
-        let read = read_into(self.peer, self.socket.as_fd(), &mut bytes[start..])?;
+        let read = self.transport.read(&mut bytes[start..])?;
         bytes.truncate(start + read);
         self.unparsed = bytes.into();
         Ok(read > 0)
@@ -319,7 +292,7 @@ impl Connection {
                 self.forget_if_closed(channel);
             }
             _ => {
-                let peer = self.peer;
+                let peer = self.transport.peer();
                 return Err(Error::System(format!(
                     "rank {peer} sent a frame that breaks the link's limits (kind {kind}, {len} bytes)"
                 )));
@@ -335,10 +308,6 @@ impl Connection {
     }
 }
 
-fn read_into(peer: WorldRank, socket: BorrowedFd, target: &mut [u8]) -> Result<usize, Error> {
-    outcome(peer, recv(socket.as_raw_fd(), target, MsgFlags::MSG_DONTWAIT))
-}
-
 /// Moves bytes from the front of `queue` to the front of `target`, which then starts after them.
 fn take(queue: &mut VecDeque<u8>, target: &mut &mut [u8]) -> usize {
     let len = queue.len().min(target.len());
@@ -351,15 +320,8 @@ fn take(queue: &mut VecDeque<u8>, target: &mut &mut [u8]) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::os::unix::net::UnixStream;
-
     use super::*;
-
-    fn pair() -> [Connection; 2] {
-        <[UnixStream; 2]>::from(UnixStream::pair().unwrap())
-            .map(|end| Connection::new(WorldRank(5), end.into()))
-    }
+    use crate::transport::tests::pair;
 
     /// Sends as much of `data` as `sender` may, while `receiver` reads and takes nothing.
     fn flood(sender: &mut Connection, receiver: &mut Connection, channel: u128, data: &mut [u8]) -> usize {
@@ -372,19 +334,22 @@ mod tests {
 
     #[test]
     fn a_stream_gets_a_window_ahead_of_its_receiver_and_no_more() {
-        let ([mut sender, mut receiver], mut data) = (pair(), vec![0; 3 * WINDOW_BYTES]);
-        blake3::Hasher::new().finalize_xof().fill(&mut data);
-        let mut taken = vec![0; data.len()];
-        for at in [0, WINDOW_BYTES] {
-            assert_eq!(flood(&mut sender, &mut receiver, 1, &mut data[at..]), WINDOW_BYTES);
-            assert_eq!(receiver.receive(1, Region::from(&mut taken[at..])), WINDOW_BYTES);
+        for is_encrypted in [false, true] {
+            let ([mut sender, mut receiver], mut data) =
+                (pair(is_encrypted).map(Connection::new), vec![0; 3 * WINDOW_BYTES]);
+            blake3::Hasher::new().finalize_xof().fill(&mut data);
+            let mut taken = vec![0; data.len()];
+            for at in [0, WINDOW_BYTES] {
+                assert_eq!(flood(&mut sender, &mut receiver, 1, &mut data[at..]), WINDOW_BYTES);
+                assert_eq!(receiver.receive(1, Region::from(&mut taken[at..])), WINDOW_BYTES);
+            }
+            assert!(taken[..2 * WINDOW_BYTES] == data[..2 * WINDOW_BYTES]);
         }
-        assert!(taken[..2 * WINDOW_BYTES] == data[..2 * WINDOW_BYTES]);
     }
 
     #[test]
     fn a_closed_stream_holds_no_data_and_is_forgotten_once_both_ends_have_closed_it() {
-        let [mut sender, mut receiver] = pair();
+        let [mut sender, mut receiver] = pair(false).map(Connection::new);
         receiver.close(1);
         assert_eq!(flood(&mut sender, &mut receiver, 1, &mut [1; 100_000]), 100_000);
         assert!(receiver.streams[&1].held.is_empty());
@@ -403,11 +368,11 @@ mod tests {
             [full.repeat(WINDOW_BYTES / FRAME_BYTES), header(1, DATA, 1).to_vec()].concat(),
             (0..=MAX_STREAMS).flat_map(|channel| header(channel as u128, DATA, 0)).collect(),
         ] {
-            let (mut peer, own) = UnixStream::pair().unwrap();
-            let mut link = Connection::new(WorldRank(5), own.into());
+            let [mut peer, own] = pair(false);
+            let mut link = Connection::new(own);
             for chunk in frames.chunks(10_000) {
                 link.check(1, false).unwrap();
-                peer.write_all(chunk).unwrap();
+                peer.push(chunk, &[]);
                 link.drain();
             }
             let error = link.check(1, false).unwrap_err().to_string();

@@ -6,7 +6,6 @@ mod connection;
 mod streams;
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -18,11 +17,9 @@ use tpu_dist_collectives::WorldRank;
 use crate::endpoint::Shared;
 use crate::greeting::Purpose;
 use crate::notifier::Notifier;
-use crate::socket::{Move, Tick};
-use crate::{Error, Region, Stall, TICK};
-
-/// The version of the frames. It is the first byte that the dialling side sends after its greeting.
-const VERSION: u8 = 1;
+use crate::socket::Tick;
+use crate::transport::Transport;
+use crate::{Error, Stall, TICK};
 
 /// How long an endpoint that closes waits for the data that it has sent to be acknowledged.
 const LINGER: Duration = Duration::from_secs(5);
@@ -89,7 +86,7 @@ impl Shared {
             }
             tick(&Stall { missing: &[peer], waited: start.elapsed() })?;
         }
-        let dialled = self.dial(peer, tick);
+        let dialled = self.call(peer, Purpose::Link, tick).map(|transport| self.add_link(transport));
         if dialled.is_err() {
             self.links.table.lock().remove(&peer);
             self.links.changed.notify_all();
@@ -97,29 +94,9 @@ impl Shared {
         dialled
     }
 
-    fn dial(&self, peer: WorldRank, tick: Tick) -> Result<Link, Error> {
-        let socket = self.call(peer, Purpose::Link, tick)?;
-        let data = &mut [VERSION][..];
-        Move { peer, socket: socket.as_fd(), sending: true, data: Region::from(data) }.run(tick)?;
-        Ok(self.add_link(peer, socket))
-    }
-
-    /// Takes a link that `peer` has dialled. It counts only once the version has come, so that a call which
-    /// gives up during its greeting leaves no dead link for other groups to find.
-    pub(crate) fn accept_link(&self, peer: WorldRank, socket: OwnedFd) {
-        let mut version = [0];
-        let read =
-            Move { peer, socket: socket.as_fd(), sending: false, data: Region::from(&mut version[..]) }
-                .run(&mut |_| self.check_open());
-        match read {
-            Ok(()) if version == [VERSION] => drop(self.add_link(peer, socket)),
-            Ok(()) => tracing::warn!(%peer, "dropped a link from another version of tpu-dist"),
-            Err(error) => tracing::debug!(%peer, %error, "dropped a link"),
-        }
-    }
-
-    fn add_link(&self, peer: WorldRank, socket: OwnedFd) -> Link {
-        let link = Arc::new(Mutex::new(Connection::new(peer, socket)));
+    pub(crate) fn add_link(&self, transport: Transport) -> Link {
+        let peer = transport.peer();
+        let link = Arc::new(Mutex::new(Connection::new(transport)));
         self.links.table.lock().insert(peer, Some(link.clone()));
         self.links.changed.notify_all();
         link

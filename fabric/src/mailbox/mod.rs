@@ -8,7 +8,6 @@ mod transfers;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -22,6 +21,7 @@ use crate::endpoint::{Shared, spawn};
 use crate::greeting::Purpose;
 use crate::local::offsets;
 use crate::socket::Move;
+use crate::transport::Transport;
 use crate::{Endpoint, Error, Region};
 
 /// Every frame is padded to this size.
@@ -172,19 +172,18 @@ impl Shared {
         });
     }
 
-    fn carry(&self, peer: WorldRank, socket: &OwnedFd, sending: bool, data: Region) -> Result<(), Error> {
+    fn carry(&self, transport: &mut Transport, sending: bool, data: Region) -> Result<(), Error> {
         offsets(data.len(), STRIDE).try_for_each(|at| {
-            Move { peer, socket: socket.as_fd(), sending, data: data.part(at, STRIDE) }
-                .run(&mut |_| self.check_open())?;
+            Move { transport, sending, data: data.part(at, STRIDE) }.run(&mut |_| self.check_open())?;
             self.mailbox.progress.fetch_add(1, Ordering::Relaxed);
             Ok(())
         })
     }
 
     fn write_mail(self: &Arc<Self>, peer: WorldRank, frames: mpsc::Receiver<Outgoing>) {
-        let mut socket = self.call(peer, Purpose::Mail, &mut |_| self.check_open());
+        let mut transport = self.call(peer, Purpose::Mail, &mut |_| self.check_open());
         for (frame, payload) in frames {
-            let sent = socket.as_ref().map_err(Error::clone).and_then(|socket| {
+            let sent = transport.as_mut().map_err(|error| error.clone()).and_then(|transport| {
                 let mut header = vec![0; FRAME_BYTES];
                 postcard::to_slice(&frame, &mut header).map_err(Error::system("cannot encode a frame"))?;
                 let data = match &payload {
@@ -194,12 +193,12 @@ impl Shared {
                     }
                     Payload::Of(request) => request.data,
                 };
-                self.carry(peer, socket, true, Region::from(&mut header[..]))?;
+                self.carry(transport, true, Region::from(&mut header[..]))?;
                 self.count_sent(peer, data.len());
-                self.carry(peer, socket, true, data)
+                self.carry(transport, true, data)
             });
             if let Err(error) = &sent {
-                socket = Err(error.clone());
+                transport = Err(error.clone());
                 self.update(|state| state.matching.handle_hangup(peer, error));
             }
             if let Payload::Of(request) = payload {
@@ -208,9 +207,10 @@ impl Shared {
         }
     }
 
-    pub(crate) fn read_mail(self: &Arc<Self>, peer: WorldRank, socket: &OwnedFd) {
+    pub(crate) fn read_mail(self: &Arc<Self>, mut transport: Transport) {
+        let peer = transport.peer();
         let error = loop {
-            if let Err(error) = self.read_frame(peer, socket) {
+            if let Err(error) = self.read_frame(&mut transport) {
                 break error;
             }
         };
@@ -218,9 +218,9 @@ impl Shared {
         self.update(|state| state.matching.handle_end_of_mail(peer, &error));
     }
 
-    fn read_frame(self: &Arc<Self>, peer: WorldRank, socket: &OwnedFd) -> Result<(), Error> {
-        let mut header = [0; FRAME_BYTES];
-        self.carry(peer, socket, false, Region::from(&mut header[..]))?;
+    fn read_frame(self: &Arc<Self>, transport: &mut Transport) -> Result<(), Error> {
+        let (peer, mut header) = (transport.peer(), [0; FRAME_BYTES]);
+        self.carry(transport, false, Region::from(&mut header[..]))?;
         let frame: Frame = postcard::from_bytes(&header).map_err(Error::system("bad frame"))?;
         let len = match frame {
             Frame::Eager(envelope) if envelope.len > WINDOW_BYTES => {
@@ -234,7 +234,7 @@ impl Shared {
             state.matching.claim(peer, frame).inspect(|request| state.reading.push(request.envelope.group))
         });
         if let Some(Request { envelope, data, done, .. }) = claimed {
-            let read = self.carry(peer, socket, false, data);
+            let read = self.carry(transport, false, data);
             done(read.clone().map(|()| (peer, envelope)));
             self.mailbox.end_reading(envelope.group);
             return read;
@@ -242,7 +242,7 @@ impl Shared {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(len).map_err(Error::system("no memory for a message"))?;
         bytes.resize(len, 0);
-        self.carry(peer, socket, false, Region::from(&mut bytes[..]))?;
+        self.carry(transport, false, Region::from(&mut bytes[..]))?;
         self.update(|state| state.matching.handle_frame(peer, frame, bytes));
         Ok(())
     }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tpu_dist_collectives::WorldRank;
 
-use super::keys::{Attempt, Entry, Key, Keys, Leaders, News, Roster, Summary};
+use super::keys::{Attempt, Entry, Head, Key, Keys, News, Roster, Summary};
 use super::relay::FAN_OUT;
+use super::signing::{Identity, JobKey, SealedKey, SignedRoster};
 use super::wait::Wait;
 use super::{PeerInfo, cannot_reach};
-use crate::{Error, TICK, random};
+use crate::{Error, TICK};
 
 /// How many entries are awaited and read in one request. It is also how many ranks a roll call looks for one by one,
 /// in a store that keeps no list of them.
@@ -23,8 +24,13 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 struct Gathering<'a, 'b> {
     keys: &'a mut Keys<'b>,
     attempt: Attempt,
+    identity: &'a Identity,
+    key: JobKey,
+    head: Head,
     /// Those of the lowest ranks, in order.
-    entries: Vec<Entry>,
+    infos: Vec<PeerInfo>,
+    /// The key for each of those ranks but 0.
+    sealed: Vec<SealedKey>,
     /// Whether ranks sign in on a list.
     has_list: bool,
     /// Where the next roll call begins to look one by one.
@@ -34,13 +40,23 @@ struct Gathering<'a, 'b> {
     next_news: u32,
 }
 
-pub(super) fn gather(keys: &mut Keys, own: &PeerInfo, wait: &mut Wait) -> Result<(Attempt, Roster), Error> {
-    let attempt = begin(keys, own.size)?;
+pub(super) fn gather(
+    keys: &mut Keys,
+    own: &PeerInfo,
+    identity: &Identity,
+    wait: &mut Wait,
+) -> Result<(Roster, JobKey), Error> {
+    let attempt = Attempt { public_key: identity.public_key(), size: own.size };
+    begin(keys, &attempt)?;
     let mut gathering = Gathering {
         has_list: keys.sign_in(&attempt, 0)?,
         keys,
         attempt,
-        entries: vec![Entry { info: own.clone(), relay_port: None }],
+        identity,
+        key: JobKey::new()?,
+        head: Head::default(),
+        infos: vec![own.clone()],
+        sealed: Vec::new(),
         next_called: WorldRank(0),
         unannounced: vec![0],
         next_news: 0,
@@ -51,13 +67,13 @@ pub(super) fn gather(keys: &mut Keys, own: &PeerInfo, wait: &mut Wait) -> Result
         }
         outcome => outcome?,
     }
-    Ok((attempt, gathering.publish()?))
+    gathering.publish()
 }
 
 /// Publishes a new attempt, and wakes the ranks that came early and found the last one.
-fn begin(keys: &mut Keys, size: u32) -> Result<Attempt, Error> {
-    let (last, attempt) = (keys.last_attempt()?, Attempt { epoch: random()?, size });
-    keys.set(Key::Epoch, &attempt)?;
+fn begin(keys: &mut Keys, attempt: &Attempt) -> Result<(), Error> {
+    let last = keys.last_attempt()?;
+    keys.set(Key::Epoch, attempt)?;
     if let Some(last) = &last {
         keys.set(Key::Replaced(last), &())?;
         // Each piece of news but the last tells of at least one rank.
@@ -67,7 +83,7 @@ fn begin(keys: &mut Keys, size: u32) -> Result<Attempt, Error> {
         }
         keys.set(Key::News(last, number), &News::Replaced)?;
     }
-    Ok(attempt)
+    Ok(())
 }
 
 impl Gathering<'_, '_> {
@@ -77,12 +93,12 @@ impl Gathering<'_, '_> {
         let attempt = self.attempt;
         wait.missing = (1..attempt.size).map(WorldRank).collect();
         let mut roll_call_due = TICK / 2;
-        while self.entries.len() < attempt.size as usize {
-            let batch = (self.entries.len() as u32..attempt.size).take(BATCH);
+        while self.infos.len() < attempt.size as usize {
+            let batch = (self.infos.len() as u32..attempt.size).take(BATCH);
             let batch: Vec<Key> = batch.map(|rank| Key::PeerInfo(&attempt, rank)).collect();
             if let Some(entries) = self.keys.await_step::<Entry>(&batch, wait)? {
-                self.entries.extend(entries);
-                let read = self.entries.len();
+                entries.into_iter().for_each(|entry| self.admit(entry));
+                let read = self.infos.len();
                 self.note_arrivals(&mut wait.missing, |rank| rank.index() < read);
                 continue;
             }
@@ -97,6 +113,22 @@ impl Gathering<'_, '_> {
             wait.check()?;
         }
         Ok(())
+    }
+
+    /// Takes the next rank's entry.
+    fn admit(&mut self, entry: Entry) {
+        let rank = self.infos.len() as u32;
+        let pair = self.identity.pair_key(&self.attempt, rank, entry.public_key);
+        if entry.is_signed_by(&pair) {
+            self.sealed.push(pair.seal(&self.key));
+            self.head
+                .leaders
+                .extend(entry.relay_port.map(|port| (rank, SocketAddr::new(entry.info.tcp.ip(), port))));
+        } else {
+            self.sealed.push(SealedKey::default());
+            self.head.refused.push(WorldRank(rank));
+        }
+        self.infos.push(entry.info);
     }
 
     /// Takes the ranks that have come off `missing`, with a number of requests that does not depend on how many they are.
@@ -140,23 +172,19 @@ impl Gathering<'_, '_> {
         self.announce(&News::Arrived(runs.collect()))
     }
 
-    fn publish(mut self) -> Result<Roster, Error> {
-        let (mut leaders, mut infos) = (Leaders::new(), Vec::new());
-        for (rank, Entry { info, relay_port }) in (0..).zip(self.entries.drain(..)) {
-            leaders.extend(relay_port.map(|port| (rank, SocketAddr::new(info.tcp.ip(), port))));
-            infos.push(info);
-        }
+    fn publish(mut self) -> Result<(Roster, JobKey), Error> {
         // Such a job is about to be refused, and every rank needs the roster to say why.
-        if infos.iter().any(|info| cannot_reach(info, &infos[0])) {
-            leaders.clear();
+        if !self.head.refused.is_empty() || self.infos.iter().any(|info| cannot_reach(info, &self.infos[0])) {
+            self.head.leaders.clear();
         }
-        let roster = Roster::new(&leaders, &infos)?;
-        self.keys.write_roster(&self.attempt, &roster)?;
+        let roster = Roster::new(&self.head, &self.infos)?;
+        let signed = SignedRoster::new(&roster, &self.key, &self.sealed);
+        self.keys.write_roster(&self.attempt, &signed)?;
         self.announce(&News::Ready(Summary {
-            bytes: roster.0.len(),
-            digest: blake3::hash(&roster.0).into(),
-            first_relayed: leaders.get(FAN_OUT).map_or(u32::MAX, |&(rank, _)| rank),
+            bytes: signed.0.len(),
+            digest: blake3::hash(&signed.0).into(),
+            first_relayed: self.head.leaders.get(FAN_OUT).map_or(u32::MAX, |&(rank, _)| rank),
         }))?;
-        Ok(roster)
+        Ok((roster, self.key))
     }
 }

@@ -14,10 +14,12 @@ use tpu_dist_collectives::WorldRank;
 
 use super::election::{Role, elect, has_closed, is_same_user};
 use super::keys::{Attempt, Entry, Key, Keys, MAX_ROSTER_BYTES, News, Roster};
+use super::signing::{Identity, JobKey, PairKey, SignedRoster};
 use super::stream::{self, Broadcast};
 use super::wait::Wait;
 use super::{PeerInfo, relay};
 use crate::Error;
+use crate::transport::Transport;
 
 /// From a leader to its leaves, behind its length as a `u32`.
 #[derive(Serialize, Deserialize)]
@@ -32,7 +34,7 @@ enum Message {
 
 /// What a leaf got from its leader.
 enum Heard {
-    Roster(Roster),
+    Roster(SignedRoster),
     Replaced,
     /// The leader has gone, or fallen silent.
     Nothing,
@@ -40,14 +42,29 @@ enum Heard {
 
 /// A rank other than 0, in one attempt.
 pub(super) struct Member<'a> {
-    pub rank: WorldRank,
-    pub info: &'a PeerInfo,
-    pub attempt: &'a Attempt,
+    rank: WorldRank,
+    info: &'a PeerInfo,
+    attempt: &'a Attempt,
+    public_key: [u8; 32],
+    key: PairKey,
 }
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    pub fn new(rank: WorldRank, info: &'a PeerInfo, identity: &Identity, attempt: &'a Attempt) -> Self {
+        let key = identity.pair_key(attempt, rank.0, attempt.public_key);
+        Self { rank, info, attempt, public_key: identity.public_key(), key }
+    }
+
+    pub fn entry(&self, relay_port: Option<u16>) -> Result<Entry, Error> {
+        Entry::new(self.info, relay_port, self.public_key, &self.key)
+    }
+
+    fn open(&self, roster: &SignedRoster) -> Result<(Roster, JobKey), Error> {
+        roster.open(self.attempt, self.rank.0, &self.key)
+    }
+
     /// Leaves this rank's peer info, and waits for the roster. `None` means that a new attempt has begun.
-    pub fn take_part(&self, keys: &mut Keys, wait: &mut Wait) -> Result<Option<Roster>, Error> {
+    pub fn take_part(&self, keys: &mut Keys, wait: &mut Wait) -> Result<Option<(Roster, JobKey)>, Error> {
         // Before the peer info is written, so that a leader has all its leaves by the time there is a roster.
         let mut role = self.elect(wait)?;
         let may_have_parent =
@@ -58,17 +75,17 @@ impl Member<'_> {
             Some((listener.local_addr().ok()?.port(), listener))
         };
         let (relay_port, relay) = may_have_parent.then(listen).flatten().unzip();
-        keys.set(Key::PeerInfo(self.attempt, self.rank.0), &Entry { info: self.info.clone(), relay_port })?;
+        keys.set(Key::PeerInfo(self.attempt, self.rank.0), &self.entry(relay_port)?)?;
         keys.sign_in(self.attempt, self.rank.0)?;
         loop {
-            let leader = match role {
+            let mut leader = match role {
                 Role::Leader(listener) => return self.lead(keys, Leaves::new(listener, wait), relay, wait),
-                Role::Leaf(leader) => leader,
+                Role::Leaf(leader) => Transport::plain(self.rank, leader),
             };
-            role = match self.follow(&leader, wait)? {
-                Heard::Roster(roster) => return Ok(Some(roster)),
+            role = match self.follow(&mut leader, wait)? {
+                Heard::Roster(roster) => return self.open(&roster).map(Some),
                 Heard::Replaced => return Ok(None),
-                Heard::Nothing if has_closed(&leader) => self.elect(wait)?,
+                Heard::Nothing if has_closed(leader.fd()) => self.elect(wait)?,
                 Heard::Nothing => Role::Leader(None),
             };
             wait.check()?;
@@ -79,8 +96,8 @@ impl Member<'_> {
         elect(&self.attempt.name("leader"), self.info, wait)
     }
 
-    fn follow(&self, leader: &OwnedFd, wait: &mut Wait) -> Result<Heard, Error> {
-        let receive = |length: usize, wait: &mut Wait| match length {
+    fn follow(&self, leader: &mut Transport, wait: &mut Wait) -> Result<Heard, Error> {
+        let mut receive = |length: usize, wait: &mut Wait| match length {
             ..=MAX_ROSTER_BYTES => stream::receive(leader, length, wait, &mut || {}),
             _ => Ok(None),
         };
@@ -89,7 +106,9 @@ impl Member<'_> {
             match body.and_then(|body| postcard::from_bytes(&body).ok()) {
                 Some(Message::Arrived(number, ranks)) => self.note_arrivals(number, &ranks, wait),
                 Some(Message::Roster(length)) => {
-                    return Ok(receive(length, wait)?.map(Roster).map_or(Heard::Nothing, Heard::Roster));
+                    return Ok(receive(length, wait)?
+                        .map(SignedRoster)
+                        .map_or(Heard::Nothing, Heard::Roster));
                 }
                 Some(Message::Replaced) => return Ok(Heard::Replaced),
                 Some(Message::KeepAlive) => {}
@@ -111,7 +130,7 @@ impl Member<'_> {
         mut leaves: Leaves,
         relay: Option<TcpListener>,
         wait: &mut Wait,
-    ) -> Result<Option<Roster>, Error> {
+    ) -> Result<Option<(Roster, JobKey)>, Error> {
         let mut number = 0;
         let summary = loop {
             match keys.await_step(&[Key::News(self.attempt, number)], wait)?.and_then(|mut news| news.pop()) {
@@ -137,10 +156,16 @@ impl Member<'_> {
             None => None,
         };
         let roster = relayed.map_or_else(|| keys.read_roster(self.attempt, &summary), Ok)?;
-        let children = relay::pass_on(&roster, self.rank)?;
+        // The leaves judge it for themselves, but no address in it is called unless it is genuine.
+        let opened = self.open(&roster);
+        let children = match &opened {
+            Ok((genuine, _)) => relay::pass_on(&roster, &genuine.head()?, self.rank)?,
+            Err(_) => Broadcast::default(),
+        };
         leaves.tell(&Message::Roster(roster.0.len()));
         leaves.broadcast.bytes.extend(&roster.0);
-        Broadcast::finish(vec![children, leaves.close()], wait).map(|()| Some(roster))
+        Broadcast::finish(vec![children, leaves.close()], wait)?;
+        opened.map(Some)
     }
 }
 
@@ -168,7 +193,8 @@ impl Leaves {
         while let Some(Ok((leaf, _))) = self.listener.as_ref().map(UnixListener::accept) {
             let leaf = OwnedFd::from(leaf);
             if is_same_user(&leaf) {
-                self.broadcast.add_peer(leaf);
+                // No error about a leaf is shown, so its rank does not matter.
+                self.broadcast.add_peer(Transport::plain(WorldRank(0), leaf));
             }
         }
         if self.told.elapsed() > self.keep_alive {

@@ -6,24 +6,29 @@
 //! | `ID/info/RANK` | That rank | Its [`Entry`] |
 //! | `ID/present` | Every rank, after its entry | Their numbers as little-endian `u32`s, if the store can append |
 //! | `ID/news/N` | Rank 0 | [`News`], numbered from 0 |
-//! | `ID/roster/N` | Rank 0 | A part of the [`Roster`] |
+//! | `ID/roster/N` | Rank 0 | A part of the [`SignedRoster`] |
 //! | `ID/replaced` | The next attempt's rank 0 | Nothing |
 //!
 //! `ID` names an attempt, and its keys are written once, but for `present`, which nobody waits for. So every wait is
 //! for a key to exist.
+//!
+//! Entries and the roster are signed, and their signatures cover the attempt. The other keys only tell a rank when to
+//! look, and whom to name in a timeout.
 
 use std::net::SocketAddr;
 use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tpu_dist_collectives::WorldRank;
 
+use super::signing::{PairKey, Signature, SignedRoster};
 use super::wait::Wait;
 use super::{PeerInfo, Store};
 use crate::Error;
 
 /// Changes whenever ranks of two builds could not work together.
-const PROTOCOL: u32 = 3;
+const PROTOCOL: u32 = 4;
 /// The largest roster, packed or not: that of about a million ranks.
 pub(super) const MAX_ROSTER_BYTES: usize = 256 << 20;
 /// Half of the largest value that a TCPStore takes.
@@ -32,16 +37,16 @@ const PART_BYTES: usize = tpu_dist_store::MAX_VALUE_BYTES / 2;
 /// One try of the job's ranks to meet.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Attempt {
-    /// Random. It salts the job's secret, or stands in for it.
-    pub epoch: [u8; 32],
+    /// Rank 0's, which is new in each attempt.
+    pub public_key: [u8; 32],
     /// The number of ranks, according to rank 0.
     pub size: u32,
 }
 
 impl Attempt {
-    /// A name for `what` that is new in each attempt, and does not give the epoch away.
+    /// A name for `what` that is new in each attempt.
     pub fn name(&self, what: &str) -> String {
-        blake3::keyed_hash(&self.epoch, what.as_bytes()).to_hex()[..24].to_owned()
+        blake3::keyed_hash(&self.public_key, what.as_bytes()).to_hex()[..24].to_owned()
     }
 }
 
@@ -51,6 +56,24 @@ pub(super) struct Entry {
     pub info: PeerInfo,
     /// The port at which a leader takes the roster from its parent.
     pub relay_port: Option<u16>,
+    pub public_key: [u8; 32],
+    signature: Signature,
+}
+
+impl Entry {
+    pub fn new(
+        info: &PeerInfo,
+        relay_port: Option<u16>,
+        public_key: [u8; 32],
+        key: &PairKey,
+    ) -> Result<Self, Error> {
+        let signature = key.sign(&(info, relay_port, public_key))?;
+        Ok(Self { info: info.clone(), relay_port, public_key, signature })
+    }
+
+    pub fn is_signed_by(&self, key: &PairKey) -> bool {
+        key.has_signed(&(&self.info, self.relay_port, self.public_key), &self.signature)
+    }
 }
 
 /// What rank 0 tells the leaders.
@@ -73,20 +96,34 @@ pub(super) struct Summary {
     pub first_relayed: u32,
 }
 
-/// The leaders' ranks and addresses in rank order, and then every rank's peer info, compressed.
+impl Summary {
+    pub fn describes(&self, roster: &SignedRoster) -> bool {
+        blake3::hash(&roster.0) == self.digest
+    }
+}
+
+/// A [`Head`], and then every rank's peer info, compressed.
 pub(super) struct Roster(pub Vec<u8>);
 
-pub(super) type Leaders = Vec<(u32, SocketAddr)>;
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Head {
+    /// The leaders' ranks and addresses, in rank order.
+    pub leaders: Vec<(u32, SocketAddr)>,
+    /// The ranks whose entries were not genuine. If there are any, the job does not start.
+    pub refused: Vec<WorldRank>,
+}
 
 fn unreadable(what: &str) -> Error {
-    Error::System(format!("cannot read {what}; do all ranks run the same version of tpu-dist?"))
+    Error::System(format!(
+        "cannot read {what}: it was altered, or not all ranks run the same version of tpu-dist"
+    ))
 }
 
 impl Roster {
-    pub fn new(leaders: &Leaders, infos: &[PeerInfo]) -> Result<Self, Error> {
+    pub fn new(head: &Head, infos: &[PeerInfo]) -> Result<Self, Error> {
         let failed = || Error::system("cannot encode the roster");
         let infos = postcard::to_stdvec(infos).map_err(failed())?;
-        let mut bytes = postcard::to_stdvec(leaders).map_err(failed())?;
+        let mut bytes = postcard::to_stdvec(head).map_err(failed())?;
         bytes.extend(lz4_flex::block::compress_prepend_size(&infos));
         if infos.len().max(bytes.len()) > MAX_ROSTER_BYTES {
             return Err(Error::Usage(format!("the roster is over {MAX_ROSTER_BYTES} bytes")));
@@ -94,22 +131,18 @@ impl Roster {
         Ok(Self(bytes))
     }
 
-    pub fn leaders(&self) -> Result<Leaders, Error> {
+    pub fn head(&self) -> Result<Head, Error> {
         postcard::from_bytes(&self.0).map_err(|_| unreadable("the roster"))
     }
 
     pub fn infos(&self) -> Result<Vec<PeerInfo>, Error> {
         let unpack = || {
-            let (_, packed) = postcard::take_from_bytes::<Leaders>(&self.0).ok()?;
+            let (_, packed) = postcard::take_from_bytes::<Head>(&self.0).ok()?;
             let (size, block) = lz4_flex::block::uncompressed_size(packed).ok()?;
             let size = Some(size).filter(|&size| size <= MAX_ROSTER_BYTES)?;
             postcard::from_bytes(&lz4_flex::block::decompress(block, size).ok()?).ok()
         };
         unpack().ok_or_else(|| unreadable("the roster"))
-    }
-
-    pub fn matches(&self, summary: &Summary) -> bool {
-        blake3::hash(&self.0) == summary.digest
     }
 }
 
@@ -215,16 +248,20 @@ impl Keys<'_> {
         }
     }
 
-    pub fn write_roster(&mut self, attempt: &Attempt, roster: &Roster) -> Result<(), Error> {
+    pub fn write_roster(&mut self, attempt: &Attempt, roster: &SignedRoster) -> Result<(), Error> {
         let mut parts = roster.0.chunks(PART_BYTES).enumerate();
         parts.try_for_each(|(part, bytes)| self.write(Key::Roster(attempt, part), bytes))
     }
 
-    pub fn read_roster(&mut self, attempt: &Attempt, summary: &Summary) -> Result<Roster, Error> {
-        let mut roster = Roster(Vec::new());
+    pub fn read_roster(&mut self, attempt: &Attempt, summary: &Summary) -> Result<SignedRoster, Error> {
+        let mut roster = SignedRoster(Vec::new());
         for part in 0..summary.bytes.min(MAX_ROSTER_BYTES).div_ceil(PART_BYTES) {
             roster.0.extend(self.read(Key::Roster(attempt, part))?.unwrap_or_default());
         }
-        if roster.matches(summary) { Ok(roster) } else { Err(unreadable("the roster in the store")) }
+        if summary.describes(&roster) {
+            Ok(roster)
+        } else {
+            Err(Error::System("the roster in the store was altered".into()))
+        }
     }
 }

@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Instant;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags};
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, SockaddrLike};
+use nix::poll::PollFd;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrLike};
 
 use super::wait::Wait;
 use crate::Error;
+use crate::transport::Transport;
 
 pub(super) fn open(family: AddressFamily) -> nix::Result<OwnedFd> {
     socket::socket(family, SockType::Stream, SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC, None)
@@ -26,18 +27,19 @@ pub(super) fn connect(address: &impl SockaddrLike) -> io::Result<OwnedFd> {
 
 /// The next `length` bytes, or `None` if the peer has gone or falls silent.
 pub(super) fn receive(
-    socket: &OwnedFd,
+    transport: &mut Transport,
     length: usize,
     wait: &mut Wait,
     meanwhile: &mut dyn FnMut(),
 ) -> Result<Option<Vec<u8>>, Error> {
     let (mut bytes, mut filled, mut heard) = (vec![0; length], 0, Instant::now());
     while filled < length {
-        match socket::recv(socket.as_raw_fd(), &mut bytes[filled..], MsgFlags::MSG_DONTWAIT) {
+        transport.flush();
+        match transport.read(&mut bytes[filled..]) {
             Ok(count @ 1..) => (filled, heard) = (filled + count, Instant::now()),
-            Err(Errno::EAGAIN | Errno::EINTR) if heard.elapsed() < wait.peer_timeout => {
+            Ok(0) if heard.elapsed() < wait.peer_timeout => {
                 meanwhile();
-                wait.poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)])?;
+                wait.poll(&mut [PollFd::new(transport.fd().as_fd(), transport.events(false))])?;
             }
             _ => return Ok(None),
         }
@@ -50,27 +52,22 @@ pub(super) fn receive(
 pub(super) struct Broadcast {
     pub bytes: Vec<u8>,
     /// Each peer, and how many of the bytes it has been sent.
-    peers: Vec<(OwnedFd, usize)>,
+    peers: Vec<(Transport, usize)>,
 }
 
 impl Broadcast {
-    pub fn add_peer(&mut self, socket: OwnedFd) {
-        self.peers.push((socket, 0));
+    pub fn add_peer(&mut self, peer: Transport) {
+        self.peers.push((peer, 0));
     }
 
     /// Sends what the sockets take, and says whether that was anything.
     pub fn advance(&mut self) -> bool {
-        let (flags, mut moved) = (MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL, false);
-        self.peers.retain_mut(|(socket, sent)| {
-            if *sent == self.bytes.len() {
-                return true;
-            }
-            match socket::send(socket.as_raw_fd(), &self.bytes[*sent..], flags) {
-                Ok(count) => (*sent, moved) = (*sent + count, true),
-                Err(Errno::EAGAIN | Errno::EINTR) => {}
-                Err(_) => return false,
-            }
-            true
+        let mut moved = false;
+        self.peers.retain_mut(|(peer, sent)| {
+            let written = peer.written();
+            let outcome = peer.send(&self.bytes[*sent..]);
+            moved |= peer.written() > written;
+            outcome.map(|count| *sent += count).is_ok()
         });
         moved
     }
@@ -83,11 +80,11 @@ impl Broadcast {
                 if each.advance() {
                     progressed = Instant::now();
                 }
-                each.peers.retain(|(_, sent)| *sent < each.bytes.len());
+                each.peers.retain(|(peer, sent)| *sent < each.bytes.len() || peer.unwritten() > 0);
             }
             let peers = all.iter().flat_map(|each| &each.peers);
             let mut sockets: Vec<_> =
-                peers.map(|(socket, _)| PollFd::new(socket.as_fd(), PollFlags::POLLOUT)).collect();
+                peers.map(|(peer, _)| PollFd::new(peer.fd().as_fd(), peer.events(true))).collect();
             if sockets.is_empty() || progressed.elapsed() > wait.peer_timeout {
                 return Ok(());
             }

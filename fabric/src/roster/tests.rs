@@ -3,11 +3,13 @@
 mod budget;
 mod counted;
 mod faults;
+mod strangers;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use self::counted::{Cost, CountingStore, Table};
+use super::keys::{Attempt, Entry};
 use super::*;
 use crate::Stall;
 
@@ -33,7 +35,7 @@ fn info(rank: u32, size: u32, per_host: u32) -> PeerInfo {
         extra: [&host.as_bytes()[..5], &random[18..], b"TPU_DIST_HANDSHAKE=Compile TPU_DIST_SUBGROUPS=Auto"]
             .concat(),
         size,
-        has_secret: true,
+        encryption: Encryption::default(),
     }
 }
 
@@ -45,7 +47,12 @@ fn join(
     watch: Watch,
 ) -> Result<Roster, Error> {
     let (mut keys, mut wait) = (Keys { store, prefix: "tpu_dist" }, Wait::new(watch, peer_timeout));
-    exchange(&mut keys, WorldRank(rank), info, &mut wait).map(|(_, roster)| roster)
+    exchange(&mut keys, WorldRank(rank), info, None, &mut wait).map(|(roster, _)| roster)
+}
+
+/// What `rank` would write, for a test that plays its part.
+fn entry(rank: u32, info: &PeerInfo, attempt: &Attempt, relay_port: Option<u16>) -> Entry {
+    Member::new(WorldRank(rank), info, &Identity::new(None).unwrap(), attempt).entry(relay_port).unwrap()
 }
 
 /// Runs `body` for each of `ranks` at once.

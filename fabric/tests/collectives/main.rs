@@ -25,6 +25,7 @@ fn patient(stall: &Stall) -> bool {
     stall.waited < Duration::from_secs(60)
 }
 
+/// Links and messages are encrypted, as between machines. The Python tests have plain ones.
 fn job<T: Send>(
     store: &MemoryStore,
     layout: &[u32],
@@ -33,7 +34,11 @@ fn job<T: Send>(
     let members: Vec<WorldRank> = (0..layout.len() as u32).map(WorldRank).collect();
     let finished = std::sync::Barrier::new(layout.len());
     let rank = |rank: WorldRank| {
-        let join = Join { slice: layout[rank.index()], ..Join::new(rank, layout.len() as u32) };
+        let join = Join {
+            slice: layout[rank.index()],
+            encryption: Encryption::AllTcp,
+            ..Join::new(rank, layout.len() as u32)
+        };
         let endpoint = Endpoint::join(&mut store.clone(), join, &mut patient).unwrap();
         let channel = endpoint.channel("world", &members).unwrap();
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -197,20 +202,12 @@ fn a_second_attempt_ignores_the_keys_of_the_first() {
 }
 
 #[test]
-fn a_rank_with_another_secret_is_refused() {
-    let store = MemoryStore::default();
-    let join = |rank, secret: &str| {
-        let join = Join { secret: Some(secret.into()), slice: rank, ..Join::new(WorldRank(rank), 2) };
-        Endpoint::join(&mut store.clone(), join, &mut patient).unwrap()
-    };
-    let (_host, guest) = std::thread::scope(|scope| {
-        let host = scope.spawn(|| join(0, "ours"));
-        let guest = join(1, "theirs");
-        (host.join().unwrap(), guest)
-    });
-    let mut channel = guest.channel("world", &[WorldRank(0), WorldRank(1)]).unwrap();
-    let error = run(&mut channel, 1, |s| s.gather_bytes(vec![1])).unwrap_err();
-    assert!(error.to_string().contains("TPU_DIST_JOB_SECRET"), "{error}");
+fn a_rank_does_not_listen_on_every_interface() {
+    for address in ["0.0.0.0", "::"] {
+        let join = Join { address: address.parse().unwrap(), ..Join::new(WorldRank(0), 1) };
+        let error = Endpoint::join(&mut MemoryStore::default(), join, &mut patient).map(drop).unwrap_err();
+        assert!(error.to_string().contains("set TPU_DIST_ADDR to one of this host's"), "{error}");
+    }
 }
 
 #[test]

@@ -5,13 +5,14 @@
 //!
 //! Each `unsafe` function with `args` is the entry that takes them, under that entry's safety contract.
 
+mod connection;
 mod receiver;
 mod sender;
 
 use std::ffi::c_void;
-use std::net::SocketAddr;
 use std::ptr::null_mut;
 
+use connection::Address;
 pub(crate) use receiver::Receiver;
 pub(crate) use sender::Sender;
 use serde::{Deserialize, Serialize};
@@ -29,7 +30,7 @@ const MAX_DESCRIPTOR: usize = 4096;
 /// Where a buffer waits for its contents.
 #[derive(Serialize, Deserialize)]
 struct Descriptor {
-    address: SocketAddr,
+    address: Address,
     slice: u32,
     /// Random, so that only the holder of the descriptor can fill the buffer.
     token: [u8; 16],

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
-use tpu_dist_fabric::Join;
 
 use super::Descriptor;
+use super::connection::{self, Acceptor, Address};
 use crate::alias::{self, ArrayShape, Promise};
 use crate::client::Client;
 use crate::engine::{Buffer, Handle, ask, destroy_buffer};
@@ -36,7 +36,7 @@ struct Awaited {
 
 #[derive(Clone)]
 struct Listener {
-    address: SocketAddr,
+    address: Address,
     tasks: mpsc::Sender<Task>,
 }
 
@@ -53,16 +53,16 @@ fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<()> {
 }
 
 fn listen(client: &Arc<Client>) -> Result<Listener> {
-    let host = Join::new(client.job.rank, client.job.devices.len() as u32).with_environment(None)?.address;
-    let (socket, (tasks, queue)) = (TcpListener::bind((host, 0))?, mpsc::channel::<Task>());
-    let (address, accepting, timing) = (socket.local_addr()?, Arc::downgrade(client), Arc::downgrade(client));
+    let ((socket, address, acceptor), (tasks, queue)) =
+        (connection::listen(&client.job)?, mpsc::channel::<Task>());
+    let (accepting, timing) = (Arc::downgrade(client), Arc::downgrade(client));
     spawn(move || {
         for stream in socket
             .incoming()
             .take_while(|_| accepting.upgrade().is_some_and(|client| client.receiver.is_open()))
         {
-            let client = accepting.clone();
-            if stream.and_then(|stream| spawn(move || _ = serve(&client, stream))).is_err() {
+            let (client, acceptor) = (accepting.clone(), acceptor.clone());
+            if stream.and_then(|stream| spawn(move || _ = serve(&client, &acceptor, &stream))).is_err() {
                 thread::sleep(PERIOD);
             }
         }
@@ -80,21 +80,22 @@ fn listen(client: &Arc<Client>) -> Result<Listener> {
 }
 
 /// Each transfer is a token, a byte that says whether the sender's buffer is sound, and then its contents.
-fn serve(client: &Weak<Client>, mut stream: TcpStream) -> Result<()> {
-    stream.set_read_timeout(Some(GREETING))?;
+fn serve(client: &Weak<Client>, acceptor: &Acceptor, socket: &TcpStream) -> Result<()> {
+    socket.set_read_timeout(Some(GREETING))?;
+    let mut stream = acceptor.accept(socket)?;
     loop {
         let (mut token, mut is_sound) = ([0; 16], [0]);
         stream.read_exact(&mut token)?;
         let client = client.upgrade().ok_or("the client has ended")?;
         let len = client.receiver.bytes_of(&token)?;
-        stream.set_read_timeout(None)?;
+        socket.set_read_timeout(None)?;
         let mut read = || {
             stream.read_exact(&mut is_sound)?;
             if is_sound == [0] {
                 return Ok(None);
             }
             let mut bytes = Vec::with_capacity(len);
-            let is_whole = (&stream).take(len as u64).read_to_end(&mut bytes)? == len;
+            let is_whole = (&mut stream).take(len as u64).read_to_end(&mut bytes)? == len;
             if is_whole { Ok(Some(bytes)) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof)) }
         };
         let contents = match read() {
@@ -199,7 +200,7 @@ impl Receiver {
         let listener = self.listener.lock().take();
         if let Some(listener) = listener {
             // That wakes the thread which accepts.
-            let _ = TcpStream::connect_timeout(&listener.address, PERIOD);
+            let _ = TcpStream::connect_timeout(&listener.address.socket, PERIOD);
         }
         let ended = Error::new(code::CANCELLED, "virtual slice: the runtime ended before a transfer came");
         self.fail_where(client, &ended, |_| true);

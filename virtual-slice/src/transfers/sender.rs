@@ -3,17 +3,16 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use tpu_dist_fabric::Traffic;
 use tpu_dist_pjrt::{raw_slice, sys};
 
 use super::Descriptor;
+use super::connection::{Address, Caller, Connection};
 use crate::engine::{Buffer, Event, Handle, ask};
 use crate::error::{Error, Result, code};
 use crate::job::Job;
@@ -100,7 +99,7 @@ impl Sender {
     fn start(&self, job: &Job) -> Result<(mpsc::Sender<Transfer>, JoinHandle<()>)> {
         let ((queue, transfers), stall) = (mpsc::channel::<Transfer>(), self.stall.clone());
         let mut links =
-            Links { streams: HashMap::new(), timeout: job.timeout, slice: job.own_device().slice };
+            Links { streams: HashMap::new(), caller: Caller::new(job)?, slice: job.own_device().slice };
         let run = move || {
             for Transfer { to, mut bytes, len, copied, done } in transfers {
                 // SAFETY: the engine has written that many.
@@ -129,29 +128,25 @@ impl Sender {
 }
 
 struct Links {
-    streams: HashMap<SocketAddr, TcpStream>,
-    timeout: Duration,
+    streams: HashMap<Address, Connection>,
+    caller: Caller,
     slice: u32,
 }
 
 impl Links {
     fn write(&mut self, to: &Descriptor, contents: Option<&[u8]>) -> std::io::Result<()> {
-        let stream = match self.streams.entry(to.address) {
+        let Connection { stream, is_other_host } = match self.streams.entry(to.address) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                let stream = TcpStream::connect_timeout(&to.address, self.timeout)?;
-                stream.set_nodelay(true)?;
-                stream.set_write_timeout(Some(self.timeout))?;
-                entry.insert(stream)
-            }
+            Entry::Vacant(entry) => entry.insert(self.caller.call(&to.address)?),
         };
         stream.write_all(&[&to.token[..], &[contents.is_some().into()]].concat())?;
         let contents = contents.unwrap_or_default();
         let is_other_slice = to.slice != self.slice;
-        let is_other_host = is_other_slice || stream.local_addr()?.ip() != to.address.ip();
+        let is_other_host = is_other_slice || *is_other_host;
         TCP_BYTES.fetch_add(contents.len() as u64 * u64::from(is_other_host), Ordering::Relaxed);
         DCN_BYTES.fetch_add(contents.len() as u64 * u64::from(is_other_slice), Ordering::Relaxed);
-        stream.write_all(contents)
+        stream.write_all(contents)?;
+        stream.flush()
     }
 
     fn send(&mut self, to: &Descriptor, contents: Option<&[u8]>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use nix::sys::socket::{self, AddressFamily, Backlog, UnixAddr};
 
 use super::election::Role;
-use super::keys::{Entry, Key};
+use super::keys::Key;
 use super::*;
 
 const PER_HOST: u32 = 8;
@@ -32,7 +32,8 @@ fn start(size: u32) -> Vec<Cost> {
             CountingStore::new(&table).wait(&["tpu_dist/epoch".into()], DEADLINE).unwrap();
         }
         let mut keys = Keys { store: &mut store, prefix: "tpu_dist" };
-        let (_, roster) = exchange(&mut keys, WorldRank(rank), &infos[rank as usize], &mut wait).unwrap();
+        let (roster, _) =
+            exchange(&mut keys, WorldRank(rank), &infos[rank as usize], None, &mut wait).unwrap();
         assert!(rank < size - 1 || roster.infos().unwrap() == infos);
         (store.cost(), (roster.0.len(), roster.0[roster.0.len() - 64..].to_vec()))
     });
@@ -88,7 +89,7 @@ fn start_up_keeps_its_budget_when_8192_ranks_come_early_and_late() {
             std::thread::sleep(crate::TICK);
         }
         let mut keys = Keys { store: &mut store, prefix: "tpu_dist" };
-        exchange(&mut keys, WorldRank(rank), &info(rank, size, PER_HOST), &mut wait).unwrap();
+        exchange(&mut keys, WorldRank(rank), &info(rank, size, PER_HOST), None, &mut wait).map(drop).unwrap();
         store.cost()
     });
     let bytes: usize = costs.iter().map(|cost| cost.bytes).sum();
@@ -104,11 +105,11 @@ fn a_roll_call_takes_as_many_requests_at_64_1024_and_8192_ranks() {
     for size in [64, 1024, 8192] {
         let (table, mut have_come) = (Table::default(), false);
         let (absent, present): (Vec<u32>, Vec<u32>) = (1..size).partition(|rank| rank % 3 == 1);
-        let entry = Entry { info: info(1, size, PER_HOST), relay_port: None };
         let mut store = faults::Hooked(CountingStore::new(&table), |_: &str| {
             if !std::mem::replace(&mut have_come, true) {
                 let mut keys = Keys { store: &mut CountingStore::new(&table), prefix: "tpu_dist" };
                 let attempt = keys.last_attempt().unwrap().unwrap();
+                let entry = entry(1, &info(1, size, PER_HOST), &attempt, None);
                 for &rank in &present {
                     keys.set(Key::PeerInfo(&attempt, rank), &entry).unwrap();
                     keys.sign_in(&attempt, rank).unwrap();

@@ -1,7 +1,8 @@
 //! Ranks that do not come, leaders that fail, and stores that are old or simple.
 
-use super::keys::{Entry, Key};
+use super::keys::Key;
 use super::*;
+use crate::transport::Transport;
 
 /// Calls a function with the first key of each wait, before it waits.
 pub struct Hooked<S, F>(pub S, pub F);
@@ -204,19 +205,21 @@ fn a_leader_whose_parent_sends_nonsense_or_nothing_reads_the_store() {
         let mut wait = Wait::new(&mut watch, DEADLINE);
         let attempt: Attempt = keys.await_value(Key::Epoch, &mut wait).unwrap();
         let child: Entry = keys.await_value(Key::PeerInfo(&attempt, 18), &mut wait).unwrap();
-        let mut stream =
-            std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, child.relay_port.unwrap())).unwrap();
-        io::Write::write_all(&mut stream, &[7; 8192]).unwrap();
-        keys.set(Key::PeerInfo(&attempt, 1), &Entry { info: own.clone(), relay_port: Some(1) }).unwrap();
+        let stream = std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, child.relay_port.unwrap())).unwrap();
+        let (config, mut nonsense) =
+            (tpu_dist_tls::anonymous().unwrap().client, stream::Broadcast::default());
+        nonsense.add_peer(Transport::client(WorldRank(18), stream.into(), &config.into()).unwrap());
+        nonsense.bytes = vec![7; 8192];
+        keys.set(Key::PeerInfo(&attempt, 1), &entry(1, own, &attempt, Some(1))).unwrap();
+        stream::Broadcast::finish(vec![nonsense], &mut wait).unwrap();
     });
 }
 
 #[test]
 fn ranks_that_cannot_work_together_all_say_why() {
     type Change = fn(&mut PeerInfo);
-    let changes: [(Change, &str); 3] = [
+    let changes: [(Change, &str); 2] = [
         (|info| info.size += 1, "expects 2"),
-        (|info| info.has_secret = false, "TPU_DIST_JOB_SECRET"),
         (|info| info.process.network.push('x'), "only a loopback address"),
     ];
     for (change, words) in changes {
