@@ -38,6 +38,11 @@ class Library(torch.library.Library):
         super().impl(name, kernel, *args, **kwargs)
 
 
+def metadata_device() -> str:
+    """Where the default group takes a few bytes: on the CPU, unless it serves no CPU tensors."""
+    return c10d._get_object_coll_device()
+
+
 def failable(settled: torch.futures.Future[Any]) -> torch.futures.Future[Any]:
     """A future that fails if `settled` is given an exception as its value.
 

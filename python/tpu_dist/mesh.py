@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,9 +49,7 @@ def topology_aware_mesh(
         if math.prod(mesh_shape) != (left := dist.get_world_size()):
             raise ValueError(f"a mesh of {tuple(mesh_shape)} does not fit the {left} ranks that are left")
         return torch.arange(left, device="cpu").reshape(tuple(mesh_shape))
-    devices: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(devices, _core.own_device())
-    plan = _native.plan_job_mesh(devices, twisted, mesh_shape, dcn_mesh_shape, traffic)
+    plan = _native.plan_job_mesh(_core.all_devices(), twisted, mesh_shape, dcn_mesh_shape, traffic)
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
     return torch.tensor(plan.ranks, dtype=torch.int64, device="cpu").reshape(tuple(mesh_shape))

@@ -4,6 +4,8 @@ from typing import Any
 
 from tpu_dist import _environment
 
+_DEVICE_BYTES = 256
+
 
 def own_device() -> dict[str, Any]:
     """This rank's device: its `id`, `kind`, `coords`, `core` and `slice`."""
@@ -20,3 +22,10 @@ def own_device() -> dict[str, Any]:
         "core": attributes.get("core_on_chip", 0),
         "slice": attributes.get("slice_index", 0),
     }
+
+
+def all_devices() -> list[dict[str, Any]]:
+    """Each rank's `own_device`. Every rank must call it."""
+    from tpu_dist import _gather
+
+    return _gather.all_gather_json(own_device(), _DEVICE_BYTES)

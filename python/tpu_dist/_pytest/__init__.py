@@ -14,6 +14,7 @@ from tpu_dist import _environment
 from tpu_dist._pytest import job, rank
 
 _JOB = pytest.StashKey[job.Job]()
+_PATH_BYTES = 1 << 15
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,11 +40,9 @@ def tpu_rank() -> Iterator[int]:
 @pytest.fixture
 def tpu_tmp_path(tpu_rank: int, tmp_path: Path) -> Path:
     """A folder that all ranks share. Each has a `tmp_path` of its own."""
-    import torch.distributed as dist
+    from tpu_dist import _gather
 
-    paths = [tmp_path]
-    dist.broadcast_object_list(paths, 0)
-    return paths[0]
+    return Path(_gather.all_gather_json(str(tmp_path), _PATH_BYTES)[0])
 
 
 @pytest.hookimpl(tryfirst=True)

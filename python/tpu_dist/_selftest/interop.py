@@ -4,10 +4,10 @@ import torch
 import torch.distributed as dist
 from torch_tpu._internal.device_utils import annotations
 
+from tpu_dist import _core
 from tpu_dist._core import seams
 from tpu_dist._selftest.cases import difference, values
 from tpu_dist._selftest.context import Context
-from tpu_dist._selftest.runtime import all_devices
 
 
 def _everyones(context: Context, label: str, *shape: int) -> torch.Tensor:
@@ -73,7 +73,7 @@ def core_ops(context: Context) -> None:
 
 def assignment(context: Context) -> None:
     """Pallas meshes name their peers by it."""
-    ids = [device["id"] for device in all_devices(context)]
+    ids = [device["id"] for device in _core.all_devices()]
     odd = list(range(context.size))[1::2] or [0]
     groups = [(None, ids), (dist.new_group(odd), [ids[rank] for rank in odd])]
     for group, expected in groups[: 1 + (context.rank in odd)]:

@@ -53,15 +53,8 @@ def device_index(context: Context) -> None:
         init_device_mesh("tpu", (context.size,))
 
 
-def all_devices(context: Context) -> list[dict[str, Any]]:
-    """Each rank's device, as that rank sees it."""
-    devices: list[Any] = [None] * context.size
-    dist.all_gather_object(devices, _core.own_device())
-    return devices
-
-
 def topology(context: Context) -> None:
-    findings, plan, devices = context.findings, context.settings.plan, all_devices(context)
+    findings, plan, devices = context.findings, context.settings.plan, _core.all_devices()
     ids, listed = [device["id"] for device in devices], list(seams.distributed.all_global_device_ids())
     findings.require(len(set(ids)) == context.size, f"some ranks share a device: their ids are {ids}")
     findings.require(
