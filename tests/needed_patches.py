@@ -34,6 +34,7 @@ TESTS = {
         "test_cores_users.py::test_the_cores_switches_keep_our_group_and_ask_for_fusion"
     ),
     "c10d._new_process_group_helper": "test_groups.py::test_the_default_backend_is_ours_for_both_devices",
+    "TORCH_TPU_TIER2_COMPILATION_CACHE": "test_startup.py::test_a_second_user_gets_a_cache_of_its_own",
     "aten::record_stream": "test_training.py::test_fsdp1[tpu]",
     "aten::_has_compatible_shallow_copy_type": (
         "test_habits.py::test_moving_a_model_keeps_its_parameters_and_their_gradients"
@@ -121,6 +122,9 @@ TESTS = {
     "ProcessGroup.split_group": "test_groups.py::test_split_and_nested_groups[cpu]",
     "ProcessGroup.gather_single": (
         "test_groups.py::test_a_root_gathers_into_one_tensor_in_its_groups_order[cpu]"
+    ),
+    "ProcessGroup._add_ephemeral_timeout": (
+        "test_faults.py::test_an_ephemeral_timeout_lasts_until_the_next_call_has_finished[cpu-all_reduce]"
     ),
     "c10d._finalize_shrunk_group": "test_shrink.py::test_the_default_group_goes_on_without[tpu-a leader]",
     "c10d's operators, on conjugate and negative views": (

@@ -142,6 +142,41 @@ def test_a_thread_that_has_ended_does_not_hide_a_deadlock(ranks, tmp_path):
         assert "called their groups in different orders" in message
 
 
+def extended_once(folder, device, call):
+    """Rank 1 is late by more than the timeout, and then never comes."""
+    with doomed_world(folder) as rank:
+        x = torch.full((2,), rank + 1.0, device=device)
+
+        def step():
+            if call == "all_reduce":
+                dist.all_reduce(x)
+            elif rank < 2:
+                (dist.send if rank == 1 else dist.recv)(x, 1 - rank)
+            # It waits for the device.
+            return x.tolist()
+
+        step()
+        dist.barrier()
+        dist.set_timeout(timedelta(seconds=1))
+        # As after a hit in torch.compile's cache, on the ranks that have one.
+        if rank != 1:
+            dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=60))
+        time.sleep(1.5 * (rank == 1))
+        values = step()
+        if rank == 0:
+            # The end of a launch is noticed in the background.
+            time.sleep(0.5 * (device == "tpu"))
+            with pytest.raises(CollectiveTimeoutError, match=r"(timeout is|after) 1s"):
+                dist.barrier()
+        return values
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "recv"])
+def test_an_ephemeral_timeout_lasts_until_the_next_call_has_finished(ranks, tmp_path, device, call):
+    values = ranks.run(extended_once, tmp_path, device, call)
+    assert values[:2] == [[40.0 if call == "all_reduce" else 2.0] * 2] * 2
+
+
 def skipped_call(folder, device, how):
     with doomed_world(folder, timeout=2 if how == "group" else 60) as rank:
         x, options = torch.ones(2, device=device), dist.AllreduceOptions()

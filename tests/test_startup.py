@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from pool import BIN, Pool, fresh_world, own_shared_memory, run_job
+from tpu_dist import _core_cache
 
 HERE = Path(__file__).parent
 
@@ -239,3 +241,42 @@ def test_the_cores_caches_are_reused_and_kept_apart_by_slice(tmp_path):
     assert stored_after_a_job_on("v5p:1x2x1") == first
     assert stored_after_a_job_on("v4:1x2x1").keys().isdisjoint(first)
     assert compiled == [1, 0, 1], "one rank compiles our module for both, and a restart finds it"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's folder")
+def test_a_second_user_gets_a_cache_of_its_own():
+    # The job has no privilege, so the first user's folders are closed to it.
+    script = """
+    mount -t tmpfs none /dev/shm && mkdir -p /dev/shm/torch_tpu_cache/default && chown -R 12345 /dev/shm/* &&
+    setpriv --bounding-set=-all --inh-caps=-all "$@" && find /dev/shm -name '*.bin' && stat -c '%a %n' /dev/shm/*
+    """
+    job = [BIN / "tpurun", "--virtual", "v5p:1x2x1", HERE / "jobs.py", "cached"]
+    done = run("unshare", "--mount", "sh", "-c", script, "sh", *job)
+    assert (done.returncode, done.stdout.count("result=[1.0, 9.0, 25.0]")) == (0, 2), done.stderr
+    assert done.stdout.count("modules compiled: 1") == 1, "the ranks still share a cache"
+    assert "700 /dev/shm/torch_tpu_cache-default-0\n" in done.stdout
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's folder")
+@pytest.mark.parametrize(
+    ("theirs", "chosen"),
+    [
+        ([], "mine"),
+        (["cache/mine"], "mine-0"),
+        (["cache/mine/0123"], "mine-0"),
+        (["cache/mine", "cache/mine-0"], "../cache-mine-0"),
+        (["cache/mine", "cache/mine-0", "cache-mine-0"], "disabled"),
+    ],
+)
+def test_no_cache_folder_of_another_user_is_used(tmp_path, monkeypatch, theirs, chosen):
+    monkeypatch.setattr(_core_cache, "ROOT", tmp_path / "cache")
+    monkeypatch.setenv(_core_cache.VARIABLE, "mine")
+    for folder in theirs:
+        (tmp_path / folder).mkdir(parents=True)
+        os.chown(tmp_path / folder, 12345, -1)
+    # A child process chooses again.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            _core_cache.keep_users_apart()
+            assert os.environ[_core_cache.VARIABLE] == chosen
+    assert ["compiles for itself" in str(each.message) for each in caught] == [True] * (chosen == "disabled")

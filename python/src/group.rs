@@ -157,6 +157,10 @@ impl Group {
         self.0.set_timeout(seconds(timeout));
     }
 
+    fn extend_timeout(&self, by: f64) {
+        self.0.extend_timeout(seconds(by));
+    }
+
     fn promise_lockstep(&self, py: Python) -> PyResult<()> {
         self.check_result(py.detach(|| self.0.promise_lockstep()))
     }

@@ -420,6 +420,9 @@ class Backend(C10dBackend):
         self._ordered.timeout = timeout.total_seconds()
         self.native.set_timeout(timeout.total_seconds())
 
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self.native.extend_timeout(timeout.total_seconds())
+
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         """A group connects at its first call."""
 

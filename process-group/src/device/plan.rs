@@ -299,7 +299,7 @@ impl<E: Executor> Plan<'_, E> {
             Step::Stage => Outcome::Host(covering(self.stage(operands)?)),
             Step::Copy => {
                 Counter::HostCalls.add(1);
-                self.route.world.recorder.end(self.started.mark, Route::Host);
+                self.started.finish(Route::Host);
                 Outcome::Alone
             }
         })

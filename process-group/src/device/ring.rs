@@ -125,7 +125,7 @@ impl<E: Executor> RingCall<E> {
         };
         let results = results.map_err(failed)?;
         counter.add(1);
-        world.recorder.end(started.mark, route);
+        started.finish(route);
         Ok(results)
     }
 

@@ -87,7 +87,7 @@ pub(crate) fn submit(
         collective(started, &checked, channel, waiter, |session| {
             host::run(session, &checked, place, &memory)
         })?;
-        started.world.recorder.end(started.mark, Route::Host);
+        started.finish(Route::Host);
         Ok(())
     };
     dispatch(started, wait, turn, run)

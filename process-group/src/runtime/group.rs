@@ -105,6 +105,12 @@ impl Group {
         self.host.identity.shared.set_timeout(timeout);
     }
 
+    /// Adds `by` to the timeout of later calls, until one of them has finished. A send does not count, since it may
+    /// finish before its receiver has come.
+    pub fn extend_timeout(&self, by: Duration) {
+        self.host.identity.shared.extensions.add(by);
+    }
+
     /// Promises that from here on the group's siblings make the same calls on the device as it does, which saves
     /// their votes. Every rank makes this promise at the same point.
     pub fn promise_lockstep(&self) -> Result<()> {

@@ -159,6 +159,7 @@ impl Group {
             group: group.clone(),
             peer,
             envelope,
+            extension: group.identity.shared.extensions.now(),
             text,
             receipt,
         };

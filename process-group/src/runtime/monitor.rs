@@ -29,7 +29,12 @@ pub(crate) fn watch(started: &Started, event: Event) -> Result<u64> {
     let world = &started.world;
     let number = world.launches() - 1;
     LAUNCHED.fetch_add(1, Ordering::Relaxed);
-    let call = LaunchedCall { group: started.group.clone(), number: started.number, name: started.name };
+    let call = LaunchedCall {
+        group: started.group.clone(),
+        number: started.number,
+        name: started.name,
+        extension: started.extension,
+    };
     let launch = Launch { number, at: Instant::now(), timeout: started.timeout, call };
     if world.device.launches.deadlines().handle_launch(launch, event) {
         for (name, body) in

@@ -14,6 +14,7 @@ use crate::policy::health::Departure;
 use crate::runtime::result_cell::ResultCell;
 use crate::runtime::wait::{AFTER_EXIT, Awaiting, HEARSAY, check_descriptors, hung_up};
 use crate::state::communicator::Communicator;
+use crate::state::extensions::Extension;
 use crate::state::loss::{frozen_members, lost};
 use crate::state::started::Started;
 use crate::state::world::WorldCore;
@@ -29,6 +30,7 @@ pub(crate) struct Pending {
     pub group: Arc<Communicator>,
     pub peer: Option<WorldRank>,
     pub envelope: Envelope,
+    pub extension: Extension,
     pub text: Arc<str>,
     pub receipt: Arc<ResultCell<Receipt>>,
 }
@@ -105,6 +107,7 @@ impl Pending {
         let (receipt, ring, group) =
             (Arc::new(ResultCell::new()), Some(started.clone()), started.group.clone());
         let pending = Self {
+            extension: started.extension,
             sending,
             ring,
             world: started.world.clone(),
@@ -218,11 +221,15 @@ impl Pending {
     /// The time counts from the start of the wait, since a receive may be posted long before it is due.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
         let (group, world) = (&self.group, &self.world);
-        let timeout =
-            timeout.or(self.ring.as_ref().map(|started| started.timeout)).unwrap_or(group.timeout());
+        let timeout = timeout
+            .or(self.ring.as_ref().map(|started| started.timeout))
+            .unwrap_or(group.identity.shared.timeout_with(self.extension));
         let (start, mut progress, mut blocked) = (Instant::now(), Progress::new(world), None);
         loop {
             if let Some(receipt) = self.receipt.get(TICK.min(timeout)) {
+                if !self.sending && self.ring.is_none() {
+                    group.identity.shared.extensions.end(self.extension);
+                }
                 return self.conclude(receipt);
             }
             group.check()?;

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tpu_dist_collectives::{WorldRank, name_ranks};
 
 use crate::error::Failure;
+use crate::state::extensions::{Extension, Extensions};
 
 /// Longer timeouts count as this, which keeps every deadline in range.
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -24,6 +25,7 @@ pub(crate) struct Shared {
     pub is_shrunk: AtomicBool,
     pub label: Mutex<String>,
     pub failure: OnceLock<Failure>,
+    pub extensions: Extensions,
     timeout_ms: AtomicU64,
 }
 
@@ -36,12 +38,17 @@ impl Shared {
             is_shrunk: AtomicBool::new(false),
             label: Mutex::new(label.into()),
             failure: OnceLock::new(),
+            extensions: Extensions::default(),
             timeout_ms: AtomicU64::new(0),
         }
     }
 
     pub fn timeout(&self) -> Duration {
-        Duration::from_millis(self.timeout_ms.load(Ordering::Relaxed))
+        self.timeout_with(self.extensions.now())
+    }
+
+    pub fn timeout_with(&self, extension: Extension) -> Duration {
+        Duration::from_millis(self.timeout_ms.load(Ordering::Relaxed)) + extension.length()
     }
 
     pub fn set_timeout(&self, timeout: Duration) {

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::error::{Error, Result};
 use crate::policy::deadlines::{Deadlines, Launch};
 use crate::state::communicator::Communicator;
+use crate::state::extensions::Extension;
 
 /// A test, which does not wait, of whether some work on the device has finished. It fails if that work did.
 pub(crate) type Event = Arc<dyn Fn() -> Result<bool> + Send + Sync>;
@@ -18,6 +19,7 @@ pub(crate) struct LaunchedCall {
     pub group: Arc<Communicator>,
     pub number: u64,
     pub name: &'static str,
+    pub extension: Extension,
 }
 
 /// No event is asked under the lock, since a core may need a lock of its own to answer.
@@ -40,7 +42,10 @@ impl Launches {
             let (launch, event) = self.deadlines().running().cloned()?;
             let asked = Instant::now();
             match event() {
-                Ok(true) => self.deadlines().handle_finished(launch.number, Instant::now()),
+                Ok(true) => {
+                    launch.call.group.identity.shared.extensions.end(launch.call.extension);
+                    self.deadlines().handle_finished(launch.number, Instant::now());
+                }
                 Ok(false) => {
                     self.deadlines().handle_unfinished(asked);
                     return None;

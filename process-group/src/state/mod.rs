@@ -2,6 +2,7 @@
 
 pub mod communicator;
 pub mod device;
+pub mod extensions;
 pub mod identity;
 pub mod launches;
 pub mod loss;

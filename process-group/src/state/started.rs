@@ -9,6 +9,7 @@ use crate::call::Checked;
 use crate::error::{Error, Failure, Result};
 use crate::policy::deadlines::Launch;
 use crate::state::communicator::Communicator;
+use crate::state::extensions::Extension;
 use crate::state::identity::FOREVER;
 use crate::state::launches::LaunchedCall;
 use crate::state::loss::lost;
@@ -26,6 +27,7 @@ pub(crate) struct Started {
     pub name: &'static str,
     pub mark: Mark,
     pub timeout: Duration,
+    pub extension: Extension,
 }
 
 impl fmt::Display for Started {
@@ -69,20 +71,28 @@ impl Started {
 
     /// A step that waits for other ranks, and is none of the group's calls.
     pub fn step(world: &Arc<WorldCore>, group: &Arc<Communicator>, name: &'static str) -> Self {
+        let extension = group.identity.shared.extensions.now();
         Self {
             world: world.clone(),
             group: group.clone(),
             number: 0,
             name,
             mark: Mark::NONE,
-            timeout: group.timeout(),
+            timeout: group.identity.shared.timeout_with(extension),
+            extension,
         }
     }
 
     /// The call that made `launch`.
     pub fn of_launch(world: &Arc<WorldCore>, launch: &Launch<LaunchedCall>) -> Self {
-        let LaunchedCall { group, number, name } = &launch.call;
+        let LaunchedCall { group, number, name, .. } = &launch.call;
         Self { number: *number, timeout: launch.timeout, ..Self::step(world, group, name) }
+    }
+
+    /// Notes that the call has finished, in a way that needed no launch of its own to be watched.
+    pub fn finish(&self, route: Route) {
+        self.world.recorder.end(self.mark, route);
+        self.group.identity.shared.extensions.end(self.extension);
     }
 
     /// `failure`, with this call in its fields unless it has one.

@@ -1,5 +1,6 @@
 """`torch.distributed`'s handling of groups and backends."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -54,6 +55,14 @@ def mend_gather_single() -> str | None:
         )
 
     return None
+
+
+def mend_ephemeral_timeout() -> None:
+    @wrap(dist.ProcessGroup, "_add_ephemeral_timeout")
+    def add_ephemeral_timeout(_original: Any, group: dist.ProcessGroup, timeout: timedelta) -> None:
+        # One backend may serve several devices.
+        for backend in {group._get_backend(device) for device in group._device_types}:
+            backend._add_ephemeral_timeout(timeout)
 
 
 def become_default() -> None:

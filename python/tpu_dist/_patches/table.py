@@ -65,6 +65,13 @@ TABLE = (
         "_patches.groups:become_default",
     ),
     Patch(
+        "TORCH_TPU_TIER2_COMPILATION_CACHE",
+        "torch-tpu aborts on a cache folder in /dev/shm that another user has made",
+        _CORE,
+        AT_IMPORT,
+        "_core_cache:keep_users_apart",
+    ),
+    Patch(
         "aten::record_stream",
         "FSDP1 calls it, and torch-tpu has no kernel",
         _CORE,
@@ -467,6 +474,13 @@ TABLE = (
         "torch 2.15",
         FIRST_GROUP,
         "_patches.groups:mend_gather_single",
+    ),
+    Patch(
+        "ProcessGroup._add_ephemeral_timeout",
+        "It does not reach a backend written in Python",
+        _TORCH,
+        FIRST_GROUP,
+        "_patches.groups:mend_ephemeral_timeout",
     ),
     Patch(
         "c10d._finalize_shrunk_group",

@@ -6,17 +6,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tpu_dist import _environment
+from tpu_dist import _core_cache, _environment
 from tpu_dist._core import seams
 from tpu_dist._selftest.context import Context
-from tpu_dist._selftest.journal import CORE_CACHE_ROOT, CORE_CACHE_VARIABLE
 
 WRITE_SECONDS = 5
 """The core writes an entry from a thread of its own."""
 
 
 def _entries() -> set[Path]:
-    return set((CORE_CACHE_ROOT / _environment.required(CORE_CACHE_VARIABLE)).rglob("*.bin"))
+    return set((_core_cache.ROOT / _environment.required(_core_cache.VARIABLE)).rglob("*.bin"))
 
 
 def _operand() -> torch.Tensor:

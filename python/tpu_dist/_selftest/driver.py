@@ -12,8 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tpu_dist import _core_cache
 from tpu_dist._selftest import catalog, report
-from tpu_dist._selftest.journal import CORE_CACHE_ROOT, CORE_CACHE_VARIABLE, Journal, Settings
+from tpu_dist._selftest.journal import Journal, Settings
 from tpu_dist.cli import _jobs
 
 SPARE_SECONDS = 60
@@ -94,10 +95,10 @@ def run(
 
     show_new([])
     with tempfile.TemporaryDirectory(prefix="tpu-dist-self-test-") as folder:
-        journal, cache = Journal(Path(folder)), Path(folder).name
+        journal, cache = Journal(Path(folder)), _core_cache.choose(Path(folder).name)
         journal.save_settings(settings)
         env = _jobs.environment(without=SETTINGS_UNDER_TEST) | {
-            CORE_CACHE_VARIABLE: cache,
+            _core_cache.VARIABLE: cache,
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(folder, "graphs"),
             "TMPDIR": folder,
         }
@@ -119,7 +120,7 @@ def run(
         finally:
             _jobs.stop(job)
             signal.signal(signal.SIGTERM, previous)
-            shutil.rmtree(CORE_CACHE_ROOT / cache, ignore_errors=True)
+            shutil.rmtree(_core_cache.ROOT / cache, ignore_errors=True)
             results = _conclude(journal, ending)
             passed = report.write(output, settings, installation, results)
     for result in results[shown:]:

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 MAX_FILE_BYTES = 64 << 20
-CORE_CACHE_ROOT = Path("/dev/shm/torch_tpu_cache")
-CORE_CACHE_VARIABLE = "TORCH_TPU_TIER2_COMPILATION_CACHE"
-"""Names the job's folder under that root."""
 
 Event = Literal["started", "problem", "observed", "skipped", "finished"]
 
