@@ -157,6 +157,7 @@ libtpu: $(BIN)/uv
 
 bench: setup
 	$(BIN)/python benches/run.py
+	$(BIN)/python benches/encryption.py
 	$(BIN)/python benches/patches.py
 	$(BIN)/python benches/launcher.py
 	$(CARGO) bench --quiet --package tpu-dist-control-plane --package tpu-dist-topology --bench '*'

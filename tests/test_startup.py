@@ -248,7 +248,7 @@ def test_a_second_user_gets_a_cache_of_its_own():
     # The job has no privilege, so the first user's folders are closed to it.
     script = """
     mount -t tmpfs none /dev/shm && mkdir -p /dev/shm/torch_tpu_cache/default && chown -R 12345 /dev/shm/* &&
-    setpriv --bounding-set=-all --inh-caps=-all "$@" && find /dev/shm -name '*.bin' && stat -c '%a %n' /dev/shm/*
+    setpriv --bounding-set=-all --inh-caps=-all "$@" && stat -c '%a %n' /dev/shm/*
     """
     job = [BIN / "tpurun", "--virtual", "v5p:1x2x1", HERE / "jobs.py", "cached"]
     done = run("unshare", "--mount", "sh", "-c", script, "sh", *job)

@@ -1,7 +1,7 @@
 """Two hosts on a cable, in network namespaces of their own, and all that passes between them.
 
-`two_hosts.py FOLDER COMMANDS` must start in a new network namespace, which becomes the first host. COMMANDS is
-JSON: each host's words. The packets' bytes end up in FOLDER/capture.
+`two_hosts.py FOLDER COMMANDS` must start in a new network namespace, which becomes the first host.
+COMMANDS is JSON: each host's words. The packets' bytes end up in FOLDER/capture.
 """
 
 import json

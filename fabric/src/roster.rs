@@ -79,11 +79,13 @@ impl Join {
         }
     }
 
-    /// Takes the address, slice and secret from the launcher's variables. `store_host` is where the store is,
+    /// Takes the address, slice, secret and encryption from the launcher's variables. `store_host` is where the store is,
     /// if not at `MASTER_ADDR`. A job on one host listens on loopback only.
     pub fn with_environment(mut self, store_host: Option<&str>) -> Result<Self, Error> {
         let env = Env::of_process();
         self.secret = env.get(vars::TPU_DIST_JOB_SECRET)?.map(String::into_bytes);
+        self.encryption =
+            if env.value(vars::TPU_DIST_ENCRYPT)? { Encryption::BetweenMachines } else { Encryption::Off };
         self.slice = env.get(vars::MEGASCALE_SLICE_ID)?.unwrap_or(0);
         let local = env.get(vars::LOCAL_WORLD_SIZE)?;
         let one_host = local.is_some() && local == env.get(vars::WORLD_SIZE)?;

@@ -30,7 +30,7 @@ def _claim(folder: Path) -> bool:
 
 
 def choose(name: str) -> str:
-    """The variable's value for the cache `name`: that, or else a folder of this user's beside it or the root."""
+    """What the variable should hold: `name`, or else a folder of this user's beside that or the root."""
     own = f"{name.replace('/', '-')}-{os.geteuid()}"
     return next((each for each in (name, own, f"../{ROOT.name}-{own}") if _claim(ROOT / each)), DISABLED)
 
@@ -43,7 +43,5 @@ def keep_users_apart() -> None:
     is_used = os.environ.get(VARIABLE) or os.environ.get("WORLD_SIZE", "1").strip() != "1"
     os.environ[VARIABLE] = chosen
     if chosen == DISABLED and is_used:
-        text = (
-            f"tpu_dist: this user can make no folder in {ROOT} or beside it, so each rank compiles for itself"
-        )
-        warnings.warn(text, stacklevel=1)
+        cause = f"this user can make no folder in {ROOT} or beside it"
+        warnings.warn(f"tpu_dist: {cause}, so each rank compiles for itself", stacklevel=1)
