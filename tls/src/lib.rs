@@ -108,7 +108,8 @@ fn self_signed(key: &rcgen::KeyPair) -> Result<(CertificateDer<'static>, Private
 fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but needs no CMake to build")]
     let mut provider = rustls::crypto::ring::default_provider();
-    // It is the fastest, and as strong as the keys that are exchanged.
+    // These are the fastest, and as strong as the certificates' keys.
+    provider.kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)
 }
