@@ -9,6 +9,8 @@ import os
 import warnings
 from pathlib import Path
 
+from tpu_dist import _environment
+
 ROOT = Path("/dev/shm/torch_tpu_cache")
 VARIABLE = "TORCH_TPU_TIER2_COMPILATION_CACHE"
 """Names a folder under that root."""
@@ -36,12 +38,12 @@ def choose(name: str) -> str:
 
 
 def keep_users_apart() -> None:
-    name = os.environ.get(VARIABLE) or "default"
+    name = _environment.text(VARIABLE) or "default"
     if name == DISABLED or (chosen := choose(name)) == name:
         return
     # By default, a job of one process uses no such cache.
-    is_used = os.environ.get(VARIABLE) or os.environ.get("WORLD_SIZE", "1").strip() != "1"
-    os.environ[VARIABLE] = chosen
+    is_used = _environment.is_set(VARIABLE) or _environment.number_if_any("WORLD_SIZE") not in (None, 1)
+    _environment.set_variables({VARIABLE: chosen})
     if chosen == DISABLED and is_used:
         cause = f"this user can make no folder in {ROOT} or beside it"
         warnings.warn(f"tpu_dist: {cause}, so each rank compiles for itself", stacklevel=1)
