@@ -152,7 +152,7 @@ class Job:
         try:
             if self.device == "tpu":
                 os.environ.update(slice_variables(len(self.hosts) // 2)[rank])
-                sys.modules["tpu_dist._core.virtual_plugin"].describe.cache_clear()
+                sys.modules["tpu_dist._virtual.plugin"].describe.cache_clear()
             else:
                 os.environ["MEGASCALE_SLICE_ID"] = str(self.hosts[rank])
             os.environ.update(

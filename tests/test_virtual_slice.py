@@ -53,7 +53,7 @@ def test_large_products_use_their_own_operands(ranks):
 def compile_cache_outcomes():
     import torch
     from torch._dynamo.utils import counters
-    from tpu_dist._core import virtual_plugin
+    from tpu_dist._virtual import plugin as virtual_plugin
 
     def hits():
         torch._dynamo.reset()

@@ -13,9 +13,9 @@ _active = False
 
 def _select_plugin() -> None:
     if _environment.is_virtual():
-        from tpu_dist import _virtual_libraries
+        from tpu_dist._virtual import libraries
 
-        _virtual_libraries.select()
+        libraries.select()
 
 
 def activate() -> None:

@@ -14,16 +14,12 @@ const FOR_TPUS: &str = r#"pip install "tpu-dist[tpu]""#;
 /// torch-tpu requires libtpu, which a virtual slice does not need.
 const FOR_OTHERS: &str = r#"pip install "tpu-dist[virtual]" && pip install --no-deps torch-tpu==0.2.0"#;
 
-/// For each `PACKAGE/FILE` among its arguments, prints where that is. It imports none of them.
-const FIND: &str = "
-import importlib.util, os, sys
-if sys.path[0] == '':
-    del sys.path[0]
-for package, file in (name.split('/', 1) for name in sys.argv[1:]):
-    spec = importlib.util.find_spec(package)
-    paths = [os.path.join(folder, file) for folder in (spec and spec.submodule_search_locations or [])]
-    print('found', next((os.path.abspath(path) for path in paths if os.path.exists(path)), ''))
-";
+/// For each name among its arguments, prints the path that the package's own search gives.
+const FIND: &str = concat!(
+    "import sys\nif sys.path[0] == '':\n    del sys.path[0]\n",
+    include_str!("../../../python/tpu_dist/_virtual/files.py"),
+    "for name in sys.argv[1:]:\n    print('found', find(name))\n",
+);
 const FIND_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether this host has TPUs that torch-tpu can use.
@@ -36,8 +32,8 @@ pub fn install_command() -> &'static str {
     if has_tpus() { FOR_TPUS } else { FOR_OTHERS }
 }
 
-fn find<const N: usize>(python: &Path, files: [&str; N]) -> Result<[Option<String>; N]> {
-    let output = helper::output(Command::new(python).args(["-c", FIND]).args(files), FIND_TIMEOUT)
+fn find<const N: usize>(python: &Path, names: [&str; N]) -> Result<[Option<String>; N]> {
+    let output = helper::output(Command::new(python).args(["-c", FIND]).args(names), FIND_TIMEOUT)
         .with_context(|| format!("cannot ask {} for its packages", python.display()))?;
     let paths = output.lines().filter_map(|line| line.strip_prefix("found "));
     let paths: Vec<_> = paths.map(|path| (!path.is_empty()).then(|| path.to_owned())).collect();
@@ -48,12 +44,11 @@ fn find<const N: usize>(python: &Path, files: [&str; N]) -> Result<[Option<Strin
 
 pub fn find_virtual_slice(python: Option<&Path>) -> Result<VirtualSlice> {
     let python = python.context("--virtual needs Python: set PYTHON_EXEC")?;
-    let files =
-        ["torch_tpu/", "tpu_dist/libtpu_dist_virtual_slice.so", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"];
-    let missing = match find(python, files)? {
-        [None, _, _] => "torch-tpu",
-        [_, None, _] => "tpu-dist's virtual slice",
-        [_, _, None] => "xla-cpu-pjrt",
+    let names = ["torch-tpu", "tpu-dist's virtual slice", "xla-cpu-pjrt"];
+    let missing = match find(python, names)? {
+        [None, _, _] => names[0],
+        [_, None, _] => names[1],
+        [_, _, None] => names[2],
         [_, Some(plugin), Some(engine)] => return Ok(VirtualSlice { plugin, engine }),
     };
     bail!("--virtual needs {missing}, which {} does not have: {}", python.display(), install_command())
@@ -69,7 +64,7 @@ pub fn require_libtpu(python: Option<&Path>, env: &Env) -> Result<()> {
         );
     } else if let Some(python) = python {
         ensure!(
-            find(python, ["libtpu/__init__.py"])? != [None],
+            find(python, ["libtpu"])? != [None],
             "this host has TPUs, but {} has no libtpu. Add --no-tpu for a job on CPUs, or run: {FOR_TPUS}",
             python.display()
         );

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from tpu_dist import _compat, _environment, _native, _world
-from tpu_dist._core import seams, virtual
+from tpu_dist._core import seams
 from tpu_dist._environment import number_if_any
 from tpu_dist._errors import DistBackendError
+from tpu_dist._virtual import startup
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _meeting_place: dist.Store | None = None
@@ -41,7 +42,7 @@ def _join(rank: int, size: int, is_on_loopback: bool) -> None:
     _environment.set_variables(variables)
     _has_joined = True
     if on_virtual:
-        virtual.note_rank()
+        startup.note_rank()
 
 
 def join_by_environment() -> None:

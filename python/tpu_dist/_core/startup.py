@@ -8,8 +8,8 @@ def start() -> None:
     """Runs as torch is imported. It leaves the runtime alone, or a spawned child would take the chip."""
     joining.join_by_environment()
     if _environment.is_virtual():
-        from tpu_dist._core import virtual
+        from tpu_dist._virtual import startup
 
-        virtual.start()
+        startup.start()
     _patches.apply(_patches.AT_IMPORT)
     _patches.watch_imports()

@@ -1,51 +1,17 @@
-"""What the core needs to run on the virtual slice, and faults for tests. None of this applies on a TPU."""
+"""Faults of the virtual slice, for tests."""
 
-import ctypes
 import math
 import time
 
 import torch
 
-from tpu_dist import _environment, _patches
-from tpu_dist._core import seams, virtual_plugin
+from tpu_dist import _environment
+from tpu_dist._core import seams
+from tpu_dist._virtual import plugin
 
 _FAULT = "TPU_DIST_VIRTUAL_FAULT"
 _LAUNCH_SECONDS = 600
 """How long the core may take to compile and launch what it has been given."""
-
-
-def silence_core() -> None:
-    """As its runtime starts, the core logs its progress, and warns of two variables that it needs."""
-    if _environment.is_quiet():
-        seams.log_errors_only()
-        _read_slice_variables()
-
-
-def note_rank() -> None:
-    """Called once this process's rank is known, if that was not so as torch was imported."""
-    virtual_plugin.describe.cache_clear()
-    with _environment.quietly():
-        _read_slice_variables()
-
-
-def _read_slice_variables() -> None:
-    """The core warns at its one reading of each, so have that happen while stderr is held back."""
-    if not _environment.is_set("TORCH_TPU_TOPOLOGY"):
-        return
-    library = ctypes.CDLL(seams.device_ops.__file__)
-    for name in ("kTorchTpuTopologyEnvVar", "kTorchTpuSlicebuilderAddressesEnvVar"):
-        reader = (
-            f"_ZN9torch_tpu10GetEnvOnceIXadsoKcL_ZNS_{len(name)}{name}EEEEEERKSt8optional"
-            "INSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEEv"
-        )
-        if hasattr(library, reader):
-            getattr(library, reader)()
-
-
-def start() -> None:
-    """Makes the `tpu` device. As on a TPU, its runtime starts only at the first use."""
-    virtual_plugin.describe()
-    _patches.apply(_patches.VIRTUAL, _environment.quietly)
 
 
 def _wait_for_launches() -> None:
@@ -71,7 +37,7 @@ def _plan(fault: str, after: int) -> None:
     request = f"{fault},after={after:d}"
     if seams.device_ops._is_initialized():
         _wait_for_launches()
-        virtual_plugin.call("plan_fault", request.encode())
+        plugin.call("plan_fault", request.encode())
     else:
         # The runtime reads it as it starts.
         _environment.set_variables({_FAULT: request})
@@ -98,7 +64,7 @@ def fail_launch(after: int = 0) -> None:
 def stall_transfers() -> None:
     """Holds up the transfers from this process's device to others, until `release_launch`."""
     _require_slice()
-    virtual_plugin.call("stall_transfers")
+    plugin.call("stall_transfers")
 
 
 def release_launch() -> None:
@@ -108,6 +74,6 @@ def release_launch() -> None:
     """
     _require_slice()
     if seams.device_ops._is_initialized():
-        virtual_plugin.call("release")
+        plugin.call("release")
     else:
         _environment.set_variables({_FAULT: None})

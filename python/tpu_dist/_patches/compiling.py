@@ -33,9 +33,9 @@ def key_compile_cache() -> None:
         details.tpu_dist = _native.VERSION, kernels.REVISION
         details.rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else None
         if _environment.is_virtual():
-            from tpu_dist._core import virtual_plugin
+            from tpu_dist._virtual import plugin
 
-            details.virtual_slice = virtual_plugin.describe().version
+            details.virtual_slice = plugin.describe().version
 
 
 def keep_dropout_between_layers() -> None:

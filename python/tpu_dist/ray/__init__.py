@@ -10,7 +10,6 @@ if importlib.util.find_spec("ray") is None:
     raise ModuleNotFoundError('tpu_dist.ray needs Ray: pip install "tpu-dist[ray]"', name="ray")
 
 from tpu_dist.ray._group import SliceGroup
-from tpu_dist.ray._join import join
-from tpu_dist.ray._virtual import virtual_runtime_env
+from tpu_dist.ray._join import join, virtual_runtime_env
 
 __all__ = ["SliceGroup", "join", "virtual_runtime_env"]

@@ -12,8 +12,7 @@ from ray.util.tpu import SlicePlacementGroup
 
 from tpu_dist import _native
 from tpu_dist.ray import _rank, _reserve
-from tpu_dist.ray._join import gather, join, submitter
-from tpu_dist.ray._virtual import virtual_runtime_env
+from tpu_dist.ray._join import gather, join, submitter, virtual_runtime_env
 
 _T = TypeVar("_T")
 _CAUSE_SECONDS = 10

@@ -7,11 +7,17 @@ from typing import Any
 
 import ray
 
-from tpu_dist import _native, _virtual_libraries
+from tpu_dist import _native
+from tpu_dist._virtual import libraries
 from tpu_dist.ray import _rank
 
 Submit = Callable[..., Any]
 """Starts `function(*args)` in one actor, and returns the reference to its result."""
+
+
+def virtual_runtime_env() -> dict[str, Any]:
+    """The `runtime_env` for an actor that imports torch before it joins a virtual slice."""
+    return {"env_vars": libraries.variables()}
 
 
 def submitter(actor: Any) -> Submit:
@@ -54,7 +60,7 @@ def form(
 ) -> None:
     """`ranks` and `locations` are in rank order."""
     _native.check_locations(topology, locations, virtual)
-    plugins = _virtual_libraries.paths() if virtual else None
+    plugins = libraries.paths() if virtual else None
     [port] = gather([ranks[0](_rank.open_port)], deadline, "open the store's port")
     variables = _native.rank_variables(
         topology, locations, plugins, port, secrets.token_hex(32), secrets.randbits(56)

@@ -12,7 +12,6 @@ import ray
 from ray._private.accelerators import tpu as ray_tpu
 
 from tpu_dist import _autoload, _environment, _native
-from tpu_dist.ray import _virtual
 
 _NOTICE_SECONDS = 2
 """How long a rank may take to notice that another has died."""
@@ -54,8 +53,12 @@ def open_port() -> int:
 
 def configure(variables: dict[str, str | None]) -> None:
     global _joined
-    if plugin := variables.get("TPU_LIBRARY_PATH"):
-        _virtual.check_not_too_late(plugin)
+    plugin = variables.get("TPU_LIBRARY_PATH")
+    if plugin and "torch" in sys.modules and _environment.text("TPU_LIBRARY_PATH") != plugin:
+        raise RuntimeError(
+            "this actor imported torch before it joined, so it cannot load the virtual slice: create it with "
+            "runtime_env=tpu_dist.ray.virtual_runtime_env() (in Ray Train, RunConfig's worker_runtime_env)"
+        )
     _joined = True
     _environment.set_variables(variables)
     if device := variables.get("TPU_VISIBLE_DEVICES"):
@@ -79,8 +82,12 @@ def connect(init_process_group: bool, timeout: float) -> None:
         _store = dist.TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=_listener.detach()
         )
-    if is_virtual:
-        _virtual.start_device()
+    if is_virtual and not _environment.has_device():
+        # Importing torch makes the device only if the slice's variables were already set.
+        from tpu_dist._core import startup
+
+        with _environment.quietly():
+            startup.start()
     if init_process_group:
         if not _environment.has_device():
             raise RuntimeError(

@@ -7,7 +7,6 @@ import torch
 from torchtitan.trainer import Trainer
 
 from tpu_dist import _environment, _patches
-from tpu_dist.titan import _virtual
 from tpu_dist.titan._attention import balance_by_position, use_masked_attention
 
 
@@ -65,7 +64,9 @@ def adapt(config: Trainer.Config) -> Trainer.Config:
     config.training.cuda_graph_per_microbatch_group = False
     config.optim.enable_cuda_graph = False
     if _environment.is_virtual():
-        _virtual.adapt(_device_module)
+        from tpu_dist._virtual import devices
+
+        devices.describe_to_titan(_device_module)
     return config
 
 

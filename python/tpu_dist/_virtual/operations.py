@@ -13,7 +13,8 @@ from torch._library.utils import lookup_op
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpu_dist._compat import Library
-from tpu_dist._core import seams, virtual_stand_ins
+from tpu_dist._core import seams
+from tpu_dist._virtual import stand_ins
 
 _DOUBTFUL = (
     # These hold a scan, for some arguments or for all.
@@ -60,7 +61,7 @@ def override_scans() -> None:
     library = Library("aten", "IMPL")
     _overrides.append(library)
     for name, combine in (("cumsum", torch.add), ("cumprod", torch.mul)):
-        scan = virtual_stand_ins.scan(combine)
+        scan = stand_ins.scan(combine)
 
         def into(
             values: torch.Tensor, dim: int, *, dtype: Any = None, out: torch.Tensor, scan: Any = scan
@@ -123,11 +124,11 @@ def _stand_in(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode
             *tree_map_only(torch.Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), args),
             **kwargs,
         )
-        return virtual_stand_ins.grouped_mm(*args[:3]) if args[2:] and args[2] is not None else NotImplemented
+        return stand_ins.grouped_mm(*args[:3]) if args[2:] and args[2] is not None else NotImplemented
     if not is_compiling and operator.namespace == "aten" and operator is not aten._scaled_grouped_mm.default:
-        return virtual_stand_ins.on_the_host(operator, *args, **kwargs)
+        return stand_ins.on_the_host(operator, *args, **kwargs)
     if operator is aten.repeat_interleave.Tensor and kwargs.get("output_size") is not None:
-        return virtual_stand_ins.repeated_indices(args[0], kwargs["output_size"])
+        return stand_ins.repeated_indices(args[0], kwargs["output_size"])
     return NotImplemented
 
 
