@@ -4,6 +4,7 @@ mod chips;
 mod cloud;
 mod cluster;
 mod containers;
+mod finding;
 mod metadata;
 mod slice_facts;
 mod slurm;
@@ -14,25 +15,28 @@ use tpu_dist_settings::{Env, vars};
 
 pub use chips::{Chip, find as find_chips, holders};
 pub use cluster::Cluster;
+pub use finding::Finding;
 pub use slice_facts::SliceFacts;
 pub use sysfs::sysroot;
 
-use crate::text::count;
-
 /// Whether this host has TPUs that torch-tpu can use.
 pub fn has_tpus(env: &Env) -> bool {
-    !find_chips(&sysroot(env)).0.is_empty()
+    find_chips(&sysroot(env)).found().is_some()
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Discovered {
-    pub chips: Vec<Chip>,
-    /// Why TPUs that this host has are not among `chips`.
-    pub unusable_chips: Option<String>,
+    pub tpus: Finding<Vec<Chip>>,
+    /// The TPU VM's attributes, which `slice` and `cluster` take into account.
+    pub metadata: Finding<Env>,
     pub slice: SliceFacts,
     pub cluster: Option<Cluster>,
-    /// Why the metadata server, which was asked, did not describe the slice.
-    pub metadata_error: Option<String>,
+}
+
+impl Discovered {
+    pub fn chips(&self) -> &[Chip] {
+        self.tpus.found().map_or(&[], Vec::as_slice)
+    }
 }
 
 /// What to look for.
@@ -51,49 +55,44 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
         return Ok(found);
     }
     if scope.tpus {
-        let without_vfio;
-        (found.chips, without_vfio) = chips::find(&sysroot(env));
-        found.unusable_chips = (without_vfio > 0).then(|| {
-            format!(
-                "torch-tpu opens TPUs through /dev/vfio only, so it cannot use the {} under /dev/accel*",
-                count(without_vfio, "chip")
-            )
-        });
+        found.tpus = find_chips(&sysroot(env));
     }
-    let (mut facts, mut platform) = (env.clone(), cloud::platform(env));
-    if !scope.slice || found.chips.is_empty() {
+    let spans_slice = scope.slice && !found.chips().is_empty();
+    if spans_slice && !cloud::describes_slice(env)? {
+        found.metadata = metadata::ask(env);
+    }
+    let (mut facts, platform) = match found.metadata.found() {
+        Some(attributes) => (completed(env, attributes), "TPU VM metadata"),
+        None => (env.clone(), cloud::platform(env)),
+    };
+    if !spans_slice {
         // These are libtpu's, and say nothing to a job that does not span the slice.
         facts.unset(vars::TPU_PROCESS_ADDRESSES.name);
         facts.unset(vars::TPU_PROCESS_ADDRESSES_PATH.name);
-    } else if !cloud::describes_slice(env)? {
-        match metadata::ask(env) {
-            Ok(attributes) => {
-                platform = "TPU VM metadata";
-                let hosts = vars::TPU_WORKER_HOSTNAMES;
-                if attributes.list(hosts).len() > 1 && env.list(hosts).len() == 1 {
-                    facts.unset(hosts.name);
-                }
-                for name in attributes.names() {
-                    if facts.given(name).as_encoded_bytes().trim_ascii().is_empty() {
-                        facts.set(name, attributes.given(name));
-                    }
-                }
-            }
-            Err(error) => found.metadata_error = Some(format!("{error:#}")),
+    }
+    let chips = if spans_slice { shared_chips(env, found.chips()) } else { &[] };
+    let (slice, cloud) = cloud::read(&facts, platform, chips)?;
+    let cluster = if scope.other_hosts { slurm::read(env)?.or(cloud) } else { None };
+    Ok(Discovered { slice, cluster, ..found })
+}
+
+/// `env`, with the `attributes` that it lacks. A list of one host, such as `localhost`, may be only a default.
+fn completed(env: &Env, attributes: &Env) -> Env {
+    let (mut facts, hosts) = (env.clone(), vars::TPU_WORKER_HOSTNAMES);
+    if attributes.list(hosts).len() > 1 && env.list(hosts).len() == 1 {
+        facts.unset(hosts.name);
+    }
+    for name in attributes.names() {
+        if facts.given(name).as_encoded_bytes().trim_ascii().is_empty() {
+            facts.set(name, attributes.given(name));
         }
     }
-    let cloud;
-    (found.slice, cloud) =
-        cloud::read(&facts, platform, if scope.slice { shared_chips(env, &found.chips) } else { &[] })?;
-    if scope.other_hosts {
-        found.cluster = slurm::read(env)?.or(cloud);
-    }
-    Ok(found)
+    facts
 }
 
 /// The hosts that the variables alone describe, if they can be read.
 pub fn platform_cluster(env: &Env) -> Option<Cluster> {
-    let (chips, _) = find_chips(&sysroot(env));
+    let chips = find_chips(&sysroot(env)).found().cloned().unwrap_or_default();
     slurm::read(env)
         .ok()?
         .or_else(|| cloud::read(env, cloud::platform(env), shared_chips(env, &chips)).ok()?.1)

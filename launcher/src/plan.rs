@@ -78,8 +78,8 @@ impl Plan {
         if size.max == 1 && alone != OneHost::Asked {
             one_host::refuse_part_of_slice(&found, &env)?;
         }
-        notes.extend(found.unusable_chips.clone());
-        notes.extend(found.metadata_error.as_ref().map(|error| format!("no TPU VM metadata: {error}")));
+        notes.extend(found.tpus.failure().map(str::to_owned));
+        notes.extend(found.metadata.failure().map(|error| format!("no TPU VM metadata: {error}")));
         let mut devices = Devices::new(flags, &env, &found, size, &mut notes)?;
         let meeting = Meeting::new(flags, &env, &found, size, &devices, &mut notes)?;
         let logs = Logs::new(flags, &env)?;

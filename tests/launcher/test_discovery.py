@@ -456,6 +456,8 @@ def test_broken_metadata_stops_a_job_that_might_be_larger(lab, metadata):
         metadata.faults[:] = [403]
         lab.tpurun("", env=metadata.env).refused("status 403", "--standalone")
         metadata.faults[:] = [403]
+        lab.tpurun("", env=metadata.env | {"TPU_WORKER_HOSTNAMES": "localhost"}).refused("status 403")
+        metadata.faults[:] = [403]
         lab.tpurun("--nnodes 2", env=metadata.env).refused("status 403", "set TPU_TOPOLOGY")
         del metadata.attributes["worker-network-endpoints"]
         lab.tpurun("", env=metadata.env).refused("4 of the 8 devices", "--standalone")

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use tpu_dist_topology::Generation;
 
+use super::finding::Finding;
 use super::sysfs::sysfs_attribute;
+use crate::text::count;
 
 const GOOGLE: &str = "0x1ae0";
 
@@ -38,8 +40,8 @@ fn generation(function: &Path) -> Option<Generation> {
 }
 
 /// The TPUs that torch-tpu counts, in PCI order: those with a node under `/dev/vfio`, since a container sees
-/// the whole bus. Also the number that have only a node of v4's `accel` driver.
-pub fn find(root: &Path) -> (Vec<Chip>, usize) {
+/// the whole bus. It is a failure if all have only a node of v4's `accel` driver.
+pub fn find(root: &Path) -> Finding<Vec<Chip>> {
     let mut functions: Vec<_> = entries(&root.join("sys/bus/pci/devices")).collect();
     functions.sort();
     let (mut chips, mut without_vfio) = (Vec::new(), 0);
@@ -56,7 +58,14 @@ pub fn find(root: &Path) -> (Vec<Chip>, usize) {
             without_vfio += 1;
         }
     }
-    (chips, without_vfio)
+    match (chips.len(), without_vfio) {
+        (0, 0) => Finding::Absent,
+        (0, _) => Finding::Failed(format!(
+            "torch-tpu opens TPUs through /dev/vfio only, so it cannot use the {} under /dev/accel*",
+            count(without_vfio, "chip")
+        )),
+        _ => Finding::Found(chips),
+    }
 }
 
 /// One phrase for each process that has any of `chips` open, as far as this user may look.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use tpu_dist_settings::{Env, vars};
 use ureq::Agent;
 
+use super::finding::Finding;
 use super::sysfs::{sysfs_attribute, sysroot};
 use crate::endpoint::Endpoint;
 use crate::text::{count, seconds};
@@ -47,7 +48,15 @@ impl From<ureq::Error> for Failure {
 }
 
 /// This VM's TPU attributes, under the names that GKE gives the same facts.
-pub fn ask(env: &Env) -> Result<Env> {
+pub fn ask(env: &Env) -> Finding<Env> {
+    match attributes(env) {
+        Ok(attributes) if attributes.names().next().is_none() => Finding::Absent,
+        Ok(attributes) => Finding::Found(attributes),
+        Err(error) => Finding::Failed(format!("{error:#}")),
+    }
+}
+
+fn attributes(env: &Env) -> Result<Env> {
     let redirected = env.text(vars::GCE_METADATA_IP).or(env.text(vars::GCE_METADATA_HOST));
     // Chips under another root are not this machine's, so neither is its metadata.
     let is_elsewhere = redirected.is_none() && env.is_set(vars::TPU_DIST_SYSROOT);

@@ -7,7 +7,7 @@ use tpu_dist_topology::{Generation, Slice, Topology};
 use super::program::Program;
 use super::size::Size;
 use super::{cpus, packages};
-use crate::discovery::{Chip, Discovered, find_chips, has_tpus, holders, sysroot};
+use crate::discovery::{Chip, Discovered, Finding, find_chips, has_tpus, holders, sysroot};
 use crate::flags::Flags;
 use crate::text::{count, list};
 
@@ -58,26 +58,26 @@ impl Devices {
                 flags.slices.is_none(),
                 "--slices needs --virtual; real slices are counted from --nnodes"
             );
-            let declared = if flags.no_tpu { None } else { found.slice.declared(&found.chips)? };
-            let asked = requested(flags, env, declared.is_some() || !found.chips.is_empty());
-            let asked = asked.map_err(|error| match &found.unusable_chips {
-                Some(reason) => error.context(reason.clone()),
+            let declared = if flags.no_tpu { None } else { found.slice.declared(found.chips())? };
+            let asked = requested(flags, env, declared.is_some() || !found.chips().is_empty());
+            let asked = asked.map_err(|error| match found.tpus.failure() {
+                Some(reason) => error.context(reason.to_owned()),
                 None => error,
             })?;
             devices.workers = asked.unwrap_or(1);
-            if !found.chips.is_empty() {
+            if !found.chips().is_empty() {
                 let container = found.slice.container().filter(|_| size.max > 1);
-                devices.visible = visible_devices(env, &found.chips, container)?;
+                devices.visible = visible_devices(env, found.chips(), container)?;
                 if let (true, Some(container), Some(slice)) =
                     (devices.visible.is_empty(), container, declared)
                 {
                     devices.visible = share_of_host(
                         container,
                         slice.device_count() / found.slice.hosts.len() as u32,
-                        &found.chips,
+                        found.chips(),
                     );
                 }
-                devices.choose_chips(&found.chips, asked)?;
+                devices.choose_chips(found.chips(), asked)?;
                 devices.fit_real(declared, env, found, size)?;
             } else if let Some(slice) = declared {
                 let per_host = slice.device_count() / (found.slice.hosts.len() as u32).max(1);
@@ -151,7 +151,7 @@ impl Devices {
         let workers = self.workers;
         // The user's own shape binds, unless it is that of a slice of which this host runs alone.
         let is_chosen = |slice: Slice| {
-            env.is_set(vars::TORCH_TPU_TOPOLOGY) && slice.device_count() as usize <= found.chips.len()
+            env.is_set(vars::TORCH_TPU_TOPOLOGY) && slice.device_count() as usize <= found.chips().len()
         };
         let slice = match (declared, self.chips.first()) {
             (Some(slice), _) if size.max > 1 || is_chosen(slice) || slice.device_count() == workers => slice,
@@ -159,7 +159,7 @@ impl Devices {
             (None, Some(chip)) if size.max == 1 => part_of_host(chip.generation, workers)?,
             _ => bail!(
                 "the shape of this host's TPU slice is unknown{}: set TPU_TOPOLOGY (such as 4x4), or add --no-tpu",
-                found.metadata_error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default()
+                found.metadata.failure().map(|error| format!(" ({error})")).unwrap_or_default()
             ),
         };
         let devices = slice.device_count();
@@ -290,7 +290,7 @@ fn gpus(env: &Env) -> Option<u32> {
 /// The slice that all of this host's TPUs make, unless the environment sets some of them aside.
 pub fn slice_of_this_host() -> Option<Slice> {
     let env = Env::of_process();
-    let (chips, _) = find_chips(&sysroot(&env));
+    let Finding::Found(chips) = find_chips(&sysroot(&env)) else { return None };
     let is_whole = !env.is_set(vars::TPU_VISIBLE_DEVICES) && !env.is_set(vars::TPU_VISIBLE_CHIPS);
     part_of_host(chips.first().filter(|_| is_whole)?.generation, chips.len() as u32).ok()
 }

@@ -61,11 +61,11 @@ fn meeting_place(flags: &Flags) -> Option<(&'static str, Endpoint)> {
 /// Refuses a job of one host, which nobody asked for, on a host that is or may be part of a larger slice.
 /// Every host of the slice would otherwise train by itself as rank 0.
 pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
-    if found.chips.is_empty() {
+    if found.chips().is_empty() {
         return Ok(());
     }
-    let (devices, listed) = (found.chips.len() as u32, found.slice.hosts.len());
-    let no_list = match &found.metadata_error {
+    let (devices, listed) = (found.chips().len() as u32, found.slice.hosts.len());
+    let no_list = match found.metadata.failure() {
         Some(error) => format!("the metadata server did not name the others ({error})"),
         None if listed == 0 => "nothing names the others".to_owned(),
         None => format!("the job would have no other, with {} listed", count(listed, "host")),
@@ -78,7 +78,7 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
     }
     // The core's own helper sets TORCH_TPU_TOPOLOGY to one host's shape, which must not hide the platform's.
     let slice = SliceFacts { shape: env.text(vars::TPU_TOPOLOGY).map(str::to_owned), ..found.slice.clone() };
-    match [found.slice.declared(&found.chips)?, slice.declared(&found.chips).ok().flatten()]
+    match [found.slice.declared(found.chips())?, slice.declared(found.chips()).ok().flatten()]
         .into_iter()
         .flatten()
         .max_by_key(|slice| slice.device_count())
@@ -93,11 +93,11 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
              set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID, or give --nnodes and --master-addr, {HOW_TO_ASK}",
             slice.device_count()
         ),
-        None => match (&found.metadata_error, found.slice.declared_worker) {
+        None => match (found.metadata.failure(), found.slice.declared_worker) {
             _ if listed > 1 => {
                 bail!("this host is one of a slice, and {no_list}: name the first host, {HOW_TO_ASK}")
             }
-            (Some(error), _) if listed == 0 => bail!(
+            (Some(error), _) => bail!(
                 "this host may be one of a larger slice, and the metadata server did not say ({error}): \
                  try again, or set TPU_WORKER_HOSTNAMES, TPU_WORKER_ID and TPU_TOPOLOGY, {HOW_TO_ASK}"
             ),

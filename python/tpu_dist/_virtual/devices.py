@@ -27,7 +27,7 @@ def describe_hardware() -> None:
 
 
 def describe_to_titan(device_module: Any) -> None:
-    """The engine keeps no memory statistics, and the core has no properties for a chip that it does not know."""
+    """The engine keeps no memory statistics, and the core has no properties for an unknown chip."""
     properties = types.SimpleNamespace(total_memory=seams.hardware.get_hbm_bytes_per_device())
     device_module.get_device_properties = lambda device=None: properties
     device_module.memory_stats = lambda device=None: {}

@@ -1,6 +1,6 @@
 """Finds files of installed packages, and imports none of them.
 
-tpurun holds a copy of this file's text, which it runs in its workers' Python. So it uses only the standard library.
+tpurun runs this file's text in its workers' Python, so it uses only the standard library.
 """
 
 import importlib.util
