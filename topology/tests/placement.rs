@@ -104,7 +104,8 @@ fn rings_are_split_folded_and_mirrored() {
         ("tpu7x:2x2x3", &[4, 6], &[(2, 1), (1, 1)]),
         // The short dimensions of a twisted torus close after two laps.
         ("v5p:4x8x8_twisted", &[4, 8, 8], &[(1, 2), (1, 1), (1, 1)]),
-        ("8i:4x8x1", &[8, 4], &[(4, 3), (1, 1)]),
+        // Each of a board's eight devices has a ring, and all leave it by one link.
+        ("8i:4x8x1", &[8, 8], &[(8, 3), (1, 1)]),
     ] {
         let ours = reported(place(name, 1, shape).axes());
         assert!(no_worse(&ours, best), "{name} {shape:?}: {ours:?}");
