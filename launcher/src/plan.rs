@@ -5,6 +5,7 @@ mod conf;
 mod cpus;
 mod describe;
 mod devices;
+#[cfg_attr(not(feature = "etcd"), expect(dead_code))]
 mod etcd;
 mod identity;
 mod logs;

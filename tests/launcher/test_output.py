@@ -26,6 +26,11 @@ FLOOD = """
 """
 
 
+def without_cpu_warning(text):
+    """The lines, less the one that only a machine with few CPUs gets."""
+    return [line for line in text.splitlines() if not line.startswith("tpurun: 4 workers share ")]
+
+
 def peak_mib_after_flood(lab):
     marker = lab.folder / "flooded"
     agent = until(lambda: marker.exists() and marker.read_text(), lambda: "the flood to pass")
@@ -44,7 +49,7 @@ def test_lines_written_in_pieces_stay_whole_on_a_shared_pipe(lab):
             os.write(1 + number % 2, b"\\n")
     """)
     job = lab.tpurun("--nproc-per-node 4", script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    lines = job.popen.communicate(timeout=DEADLINE)[0].decode().splitlines()
+    lines = without_cpu_warning(job.popen.communicate(timeout=DEADLINE)[0].decode())
     assert sorted(lines) == [f"[rank{rank}]: " + str(rank) * 10000 for rank in range(4) for _ in range(200)]
 
 
@@ -198,7 +203,7 @@ def test_redirects_tee_and_filters_follow_torchrun(lab):
     assert sorted(job.out.splitlines()) == ["[default1]:out 1", "[rank2]: out 2"]
     [run] = (lab.folder / "logs").glob("a_b_*")
     errors = ["[default1]:err 1", "[rank0]: err 0", "[rank2]: err 2", f"tpurun: logs are in {run}"]
-    assert sorted(job.err.splitlines()) == errors
+    assert sorted(without_cpu_warning(job.err)) == errors
     assert {str(path.relative_to(run / "attempt_0")): path.read_text() for path in run.rglob("*.log")} == {
         "0/stdout.log": "out 0\n",
         "1/stdout.log": "out 1\n",

@@ -285,13 +285,24 @@ def test_with_no_id_only_hosts_with_the_same_script_meet(lab):
     first = lab.tpurun(f"{flags}1", lab.script("print('ours')", "here/train.py"), "--host=0", env=env)
     for name, words in {
         "other.py": 'runs "train.py", not "other.py"',
-        "train.py": 'a different "train.py"',
+        "train.py": 'under the name "train.py"',
     }.items():
         lab.tpurun(f"{flags}0", lab.script("print('theirs')", name), env=env).refused(
             words, "--rdzv-id", code=1
         )
     second = lab.tpurun(f"{flags}0", lab.script("print('ours')", "there/train.py"), "--host=1", env=env)
     assert [host.finish().out for host in (first, second)] == ["[rank0]: ours\n", "[rank1]: ours\n"]
+
+
+def test_with_no_id_an_executable_goes_by_its_arguments_too(lab):
+    job = Job(lab, "--nnodes 2 --no-python")
+
+    def start(is_host, word):
+        return lab.tpurun(f"{job.flags} --rdzv-conf is_host={is_host}", "echo", word, env=job.env)
+
+    first = start(1, "ours")
+    start(0, "theirs").refused("another program", code=1)
+    assert [host.finish().out for host in (start(0, "ours"), first)] == ["[rank1]: ours\n", "[rank0]: ours\n"]
 
 
 @pytest.mark.parametrize("flags", ["--rdzv-backend static", "--rdzv-backend c10d --rdzv-id mixed"])

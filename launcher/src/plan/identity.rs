@@ -63,7 +63,7 @@ impl JobIdentity {
         let programs = self.program.as_ref().zip(theirs.program.as_ref());
         let Some((ours, theirs)) = programs.filter(|(ours, theirs)| ours != theirs) else { return Ok(()) };
         let difference = match theirs.name == ours.name {
-            true => format!("has a different {:?}", ours.name),
+            true => format!("runs another program under the name {:?}", ours.name),
             false => format!("runs {:?}, not {:?}", theirs.name, ours.name),
         };
         Err(format!("{difference}: give each job its own port, or all hosts of one job the same --rdzv-id"))

@@ -198,9 +198,11 @@ fn identity(flags: &Flags, kind: BackendKind, job_id: Option<String>, size: Size
         _ if size.max == 1 => None,
         BackendKind::Static => None,
         // An endpoint serves one job, and job scripts pass each host its own number or a folder with the time.
-        BackendKind::C10d => Some(Fingerprint::new(program.as_ref(), is_script, &[])),
-        // One etcd serves many, such as the runs of a sweep.
-        BackendKind::Etcd => Some(Fingerprint::new(program.as_ref(), is_script, arguments)),
+        BackendKind::C10d if !flags.no_python => Some(Fingerprint::new(program.as_ref(), is_script, &[])),
+        // One etcd serves many, such as the runs of a sweep. And `bash` or `python` alone names no program.
+        BackendKind::C10d | BackendKind::Etcd => {
+            Some(Fingerprint::new(program.as_ref(), is_script, arguments))
+        }
     });
     Ok(JobIdentity { run_id: "none".to_owned(), program })
 }
