@@ -104,6 +104,47 @@ def test_tpurun_refuses_a_workers_bad_setting_and_never_shows_a_secret(lab):
     assert "secret" not in job.err
 
 
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        ("--rdzv-backend etcd --rdzv-endpoint http://root:hunter2@localhost:2379", {}),
+        ("--rdzv-backend etcd --rdzv-conf password:hunter2", {}),
+        ("", {"TPU_DIST_TOKEN_FILE": "hunter2" * 4}),
+    ],
+)
+def test_a_secret_in_the_wrong_place_is_refused_and_not_shown(lab, flags, env):
+    (job := lab.tpurun(flags, env=env)).refused("file")
+    assert "hunter2" not in job.err
+
+
+def test_an_error_names_the_variable_that_stood_for_a_flag(lab):
+    lab.tpurun("", env={"TPU_DIST_VIRTUAL": "1"}).refused("TPU_DIST_VIRTUAL")
+    lab.tpurun("", env={"TPU_DIST_VIRTUAL": "v5e:2x2", "TPU_DIST_VIRTUAL_SLICES": 0}).refused("_SLICES")
+
+
+def test_variables_that_an_import_does_not_need_are_left_as_they_are(monkeypatch):
+    stray = {"MASTER_PORT": "tcp://127.0.0.1:80", "GROUP_RANK": "workers", "TPU_DIST_ADDR": "eth0"}
+    for name, value in (stray | {"TPU_DIST_VIRTUAL": "v5e:2x2"}).items():
+        monkeypatch.setenv(name, value)
+    changes = _native.variables_without_tpurun(1, 4, True)
+    assert changes["RANK"] == "1" and not stray.keys() & changes.keys()
+
+
+def test_rays_slices_on_one_host_have_their_own_ports_above_a_users_base():
+    host = {
+        "slice": None,
+        "worker": None,
+        "node": "n",
+        "address": "h",
+        "variables": {"TORCH_TPU_BASE_PORT": "9000"},
+    }
+    ranks = _native.rank_variables("v5e:2x2", [host | {"device": n} for n in range(8)], None, 1, "secret", 0)
+    assert [ranks[n]["TORCH_TPU_SLICEBUILDER_ADDRESSES"].split(",")[0] for n in (0, 7)] == [
+        "h:9000",
+        "h:9004",
+    ]
+
+
 def test_a_users_address_is_kept(lab):
     workers = lab.tpurun("--nproc-per-node 2", env={"TPU_DIST_ADDR": "127.0.0.7"}).finish().workers(2)
     assert column(workers, "TPU_DIST_ADDR") == ["127.0.0.7"] * 2

@@ -89,7 +89,7 @@ def test_a_capture_holds_no_secret_and_no_tensor_unless_encryption_is_off(tmp_pa
     ]
     command = [*private, sys.executable, ROOT / "tests" / "two_hosts.py", tmp_path, json.dumps(commands)]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout[-6000:]
+    assert done.returncode == 0 and "the capture lacks 0 packets" in done.stdout, done.stdout[-6000:]
 
     capture = (tmp_path / "capture").read_bytes()
     sent = {(*call, rank): contents(*call, rank) for call in CALLS for rank in (0, 1)}

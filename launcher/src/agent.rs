@@ -31,7 +31,7 @@ const SECOND_PRESS: Duration = Duration::from_millis(300);
 pub fn run(plan: Plan, lifeline: Lifeline) -> Result<i32> {
     output::open()?;
     process::raise_file_limit();
-    if let Some(filter) = plan.env.text(vars::TPU_DIST_LOG) {
+    if let Some(filter) = plan.env.get(vars::TPU_DIST_LOG)? {
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| output::Log).init();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

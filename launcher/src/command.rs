@@ -38,7 +38,11 @@ fn launch() -> Result<i32> {
         && let Some(slice) = env.text(vars::TPU_DIST_VIRTUAL)
     {
         flags.virtual_slice = Some(slice.to_owned());
-        flags.slices = flags.slices.or(env.get(vars::TPU_DIST_VIRTUAL_SLICES)?);
+        flags.variables.push(vars::TPU_DIST_VIRTUAL.to_string());
+        if let (None, Some(slices)) = (flags.slices, env.get(vars::TPU_DIST_VIRTUAL_SLICES)?) {
+            flags.slices = Some(slices);
+            flags.variables.push(vars::TPU_DIST_VIRTUAL_SLICES.to_string());
+        }
     }
     let plan = Plan::new(&flags, env).map_err(|error| match flags.variables.is_empty() {
         true => error,

@@ -54,24 +54,21 @@ pub fn discover(env: &Env, scope: Scope) -> Result<Discovered> {
     if !scope.tpus && !scope.other_hosts {
         return Ok(found);
     }
+    let on_host = find_chips(&sysroot(env));
+    let shared = shared_chips(env, &on_host);
     if scope.tpus {
-        found.tpus = find_chips(&sysroot(env));
+        found.tpus = on_host;
     }
     let spans_slice = scope.slice && !found.chips().is_empty();
     if spans_slice && !cloud::describes_slice(env)? {
+        env.get(vars::TPU_SKIP_MDS_QUERY)?;
         found.metadata = metadata::ask(env);
     }
-    let (mut facts, platform) = match found.metadata.found() {
+    let (facts, platform) = match found.metadata.found() {
         Some(attributes) => (completed(env, attributes), "TPU VM metadata"),
         None => (env.clone(), cloud::platform(env)),
     };
-    if !spans_slice {
-        // These are libtpu's, and say nothing to a job that does not span the slice.
-        facts.unset(vars::TPU_PROCESS_ADDRESSES.name);
-        facts.unset(vars::TPU_PROCESS_ADDRESSES_PATH.name);
-    }
-    let chips = if spans_slice { shared_chips(env, found.chips()) } else { &[] };
-    let (slice, cloud) = cloud::read(&facts, platform, chips)?;
+    let (slice, cloud) = cloud::read(&facts, platform, &shared, spans_slice)?;
     let cluster = if scope.other_hosts { slurm::read(env)?.or(cloud) } else { None };
     Ok(Discovered { slice, cluster, ..found })
 }
@@ -92,13 +89,15 @@ fn completed(env: &Env, attributes: &Env) -> Env {
 
 /// The hosts that the variables alone describe, if they can be read.
 pub fn platform_cluster(env: &Env) -> Option<Cluster> {
-    let chips = find_chips(&sysroot(env)).found().cloned().unwrap_or_default();
-    slurm::read(env)
-        .ok()?
-        .or_else(|| cloud::read(env, cloud::platform(env), shared_chips(env, &chips)).ok()?.1)
+    let chips = shared_chips(env, &find_chips(&sysroot(env)));
+    slurm::read(env).ok()?.or_else(|| cloud::read(env, cloud::platform(env), &chips, true).ok()?.1)
 }
 
 /// `chips`, if this may be one of several containers on their host. A TPU VM's metadata numbers only hosts.
-fn shared_chips<'a>(env: &Env, chips: &'a [Chip]) -> &'a [Chip] {
-    if env.is_set(vars::TPU_WORKER_ID) || env.is_set(vars::TPU_PROCESS_PORT) { chips } else { &[] }
+fn shared_chips(env: &Env, chips: &Finding<Vec<Chip>>) -> Vec<Chip> {
+    let is_container = env.is_set(vars::TPU_WORKER_ID)
+        || env.is_set(vars::TPU_PROCESS_PORT)
+        || env.is_set(vars::TPU_PROCESS_ADDRESSES)
+        || env.is_set(vars::TPU_PROCESS_ADDRESSES_PATH);
+    chips.found().filter(|_| is_container).cloned().unwrap_or_default()
 }

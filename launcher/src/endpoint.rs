@@ -19,10 +19,15 @@ impl Endpoint {
     /// Reads `host`, `host:port`, `[::1]:port`, `[::1]` or `::1`.
     pub fn parse(text: &str, default_port: u16) -> Result<Self> {
         let text = text.trim();
+        ensure!(
+            !text.contains('@'),
+            "an address takes no login: for etcd, give user and password_file in --rdzv-conf"
+        );
         let (host, port) = match text.rsplit_once(':') {
             Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => (
                 host,
-                port.parse()
+                port.trim()
+                    .parse()
                     .ok()
                     .with_context(|| format!("the port in {text:?} is not a number from 0 to 65535"))?,
             ),

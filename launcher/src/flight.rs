@@ -41,11 +41,20 @@ impl Record {
     /// `rank`'s record of this attempt. In a shared folder another job may have set it aside, or left its own.
     pub fn read(paths: &AttemptPaths, rank: u32) -> Option<Self> {
         let folder = paths.flight.as_ref()?;
-        let names = [file_name(rank), format!("rank-{rank}.{}.json", paths.id)];
         let is_ours = |record: &Self| {
-            !folder.is_shared || record.header.get("attempt").and_then(Value::as_str) == Some(&paths.id)
+            let attempt = record.header.get("attempt").and_then(Value::as_str);
+            !folder.is_shared || attempt.is_some_and(|attempt| attempt.starts_with(&paths.id))
         };
-        names.iter().filter_map(|name| Self::from_file(&folder.path.join(name), rank)).find(is_ours)
+        let latest = Self::from_file(&folder.path.join(file_name(rank)), rank)?;
+        if is_ours(&latest) {
+            return Some(latest);
+        }
+        let prefix = format!("rank-{rank}.{}", paths.id);
+        let files = std::fs::read_dir(&folder.path).ok()?.flatten();
+        let set_aside =
+            files.filter(|file| file.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+        let records = set_aside.filter_map(|file| Self::from_file(&file.path(), rank)).filter(is_ours);
+        records.max_by_key(|record| record.header.get("saved_us").and_then(Value::as_u64))
     }
 
     fn from_file(path: &Path, rank: u32) -> Option<Self> {

@@ -5,6 +5,7 @@
 //! takes these connections, and those of the workers' store.
 
 mod admission;
+mod call_back;
 mod connection;
 mod election;
 mod error;

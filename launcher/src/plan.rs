@@ -17,6 +17,7 @@ mod secrets;
 mod signals;
 mod size;
 mod users_variables;
+mod visible;
 mod worker_env;
 
 use std::net::IpAddr;
@@ -152,7 +153,10 @@ impl Plan {
             join_timeout: conf.join_timeout,
             last_call: conf.last_call,
             movable: matches!(backend, Backend::Etcd(_)),
-            names: names.clone(),
+            names: match self.devices.containers {
+                1 => names.clone(),
+                _ => names.iter().map(|name| format!("a container on {name}")).collect(),
+            },
         }
     }
 }

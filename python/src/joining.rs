@@ -70,17 +70,25 @@ fn on_this_host(rank: OneOf, slice: Slice, env: &Env) -> Result<Changes, PlaceEr
             count: given.get(vars::LOCAL_WORLD_SIZE)?.unwrap_or(rank.count),
         },
         node: OneOf {
-            index: given.get(vars::GROUP_RANK)?.unwrap_or(0),
-            count: given.get(vars::GROUP_WORLD_SIZE)?.unwrap_or(1),
+            index: given.get(vars::GROUP_RANK).ok().flatten().unwrap_or(0),
+            count: given.get(vars::GROUP_WORLD_SIZE).ok().flatten().unwrap_or(1),
         },
         // The core insists on an address, which it does not use.
         store_host: env.text(vars::MASTER_ADDR).unwrap_or("localhost"),
-        store_port: env.get(vars::MASTER_PORT)?.unwrap_or(TORCHRUNS_PORT),
+        store_port: env.get(vars::MASTER_PORT).ok().flatten().unwrap_or(TORCHRUNS_PORT),
         address: None,
         attempt: None,
         tpus: Some(tpus),
     };
-    rank_variables(&place, env)
+    let mut changes = rank_variables(&place, env)?;
+    // This runs at `import torch`, which needs none of these. A bad one is left for whoever does.
+    let bad = [
+        env.get(vars::MASTER_PORT).err().map(|_| vars::MASTER_PORT.name),
+        env.get(vars::GROUP_RANK).err().map(|_| vars::GROUP_RANK.name),
+        env.get(vars::GROUP_WORLD_SIZE).err().map(|_| vars::GROUP_WORLD_SIZE.name),
+    ];
+    changes.0.retain(|name, _| !bad.contains(&Some(name)));
+    Ok(changes)
 }
 
 /// What makes the core load the virtual slice in place of libtpu.

@@ -178,7 +178,11 @@ fn rank_variables(
                 attempt: Some(Attempt { secret, profile_session }),
                 tpus: Some(tpus),
             };
-            let env = inherited(location, &locations[0], &driver);
+            let mut env = inherited(location, &locations[0], &driver);
+            // One value serves all slices here, so those that share a host must be kept apart above it too.
+            if let Some(base) = env.get(vars::TORCH_TPU_BASE_PORT).map_err(invalid)? {
+                env.set(vars::TORCH_TPU_BASE_PORT.name, base.saturating_add(tpus.port_offset).to_string());
+            }
             let mut changes = tpu_dist_settings::rank_variables(&place, &env).map_err(invalid)?;
             // Ray describes an actor's one chip as a slice of its own.
             changes.unset(vars::TPU_CHIPS_PER_HOST_BOUNDS);

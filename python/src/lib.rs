@@ -63,7 +63,8 @@ fn install_command() -> &'static str {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
-    if let Some(filter) = Env::of_process().text(vars::TPU_DIST_LOG) {
+    // A bad value is refused as the first group is made, and must not stop an import.
+    if let Ok(Some(filter)) = Env::of_process().get(vars::TPU_DIST_LOG) {
         // A program that embeds Python may have set a subscriber of its own.
         let _ = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).try_init();
     }

@@ -78,6 +78,59 @@ impl Form for TextOrOff {
     }
 }
 
+/// A filter of `tracing`. The words for on mean `debug`, and those for off are the same as unset.
+#[derive(Clone, Copy)]
+pub struct LogFilter;
+
+impl Form for LogFilter {
+    type Output = String;
+
+    fn parse(self, text: &str) -> Option<String> {
+        if Switch.parse(text) == Some(true) {
+            return Some("debug".into());
+        }
+        let levels = ["off", "error", "warn", "info", "debug", "trace"];
+        let is_directive = |directive: &str| {
+            let level = directive.rsplit('=').next().unwrap_or_default().trim();
+            // A bare word is a target, and one that is not ours is far more likely a mistyped level.
+            levels.iter().any(|known| known.eq_ignore_ascii_case(level)) || level.starts_with("tpu_dist")
+        };
+        text.split_terminator(',').all(is_directive).then(|| text.to_owned())
+    }
+
+    fn expected(self) -> String {
+        "a level such as debug, a list of target=level, or off".into()
+    }
+
+    fn erase(self, value: String) -> Value {
+        Value::Text(value)
+    }
+
+    fn means_unset(self, text: &str) -> bool {
+        is_off(text)
+    }
+}
+
+/// The seed of a shuffle, or `None` for the word `rank`.
+#[derive(Clone, Copy)]
+pub struct Order;
+
+impl Form for Order {
+    type Output = Option<u64>;
+
+    fn parse(self, text: &str) -> Option<Option<u64>> {
+        if text == "rank" { Some(None) } else { text.parse().ok().map(Some) }
+    }
+
+    fn expected(self) -> String {
+        "`rank` or a whole number".into()
+    }
+
+    fn erase(self, seed: Option<u64>) -> Value {
+        seed.map_or(Value::Text("rank".into()), Value::Number)
+    }
+}
+
 /// Items between commas. Empty ones are dropped.
 #[derive(Clone, Copy)]
 pub struct List;
@@ -121,7 +174,7 @@ impl Form for Switch {
 }
 
 fn is_off(text: &str) -> bool {
-    Switch.parse(text) == Some(false)
+    Switch.parse(text) == Some(false) || text.parse() == Ok(0.0)
 }
 
 /// A whole number.

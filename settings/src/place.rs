@@ -152,7 +152,7 @@ pub fn rank_variables(place: &Place, env: &Env) -> Result<Changes, PlaceError> {
     changes.set(vars::GROUP_WORLD_SIZE, node.count);
     changes.set(vars::MASTER_ADDR, place.store_host);
     changes.set(vars::MASTER_PORT, place.store_port);
-    if let (None, Some(address)) = (env.get(vars::TPU_DIST_ADDR)?, place.address) {
+    if let Some(address) = place.address.filter(|_| !env.is_set(vars::TPU_DIST_ADDR)) {
         changes.set(vars::TPU_DIST_ADDR, address);
     }
     if let Some(attempt) = place.attempt {

@@ -1,7 +1,9 @@
 //! The table. `docs/settings.md` is checked against it, and so is every name in the Python package.
 
 use crate::choices::{Handshake, Subgroups, TransferSizes};
-use crate::form::{Address, Choice, List, Number, OrOff, Port, Rank, Seconds, Switch, Text, TextOrOff};
+use crate::form::{
+    Address, Choice, List, LogFilter, Number, OrOff, Order, Port, Rank, Seconds, Switch, Text, TextOrOff,
+};
 use crate::setting::{Row, Setting};
 
 /// A row is `NAME: Type = form`, and then `, default "text"` if it has one. A form with no fields is its type.
@@ -67,7 +69,7 @@ table! {
     /// A folder for each module.
     TPU_DIST_DUMP: TextOrOff;
     /// A `tracing` filter.
-    TPU_DIST_LOG: TextOrOff;
+    TPU_DIST_LOG: LogFilter;
     /// What the ranks of one attempt authenticate each other with.
     TPU_DIST_JOB_SECRET: Text;
 
@@ -101,7 +103,7 @@ table! {
     /// How long the start waits for a rank.
     TPU_DIST_VIRTUAL_START_TIMEOUT: Seconds = Seconds(0.0, YEAR);
     /// The order of the devices.
-    TPU_DIST_VIRTUAL_ORDER: Text, default "0";
+    TPU_DIST_VIRTUAL_ORDER: Order, default "0";
     /// A launch to stall or fail.
     TPU_DIST_VIRTUAL_FAULT: TextOrOff;
     /// The path of OpenXLA's CPU plugin.

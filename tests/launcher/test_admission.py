@@ -11,6 +11,8 @@ from .network import SWITCH
 
 # Hosts 0 and 1 also share a public subnet. Host 2 calls it from another.
 PUBLIC, OUTSIDER = "203.0.113", "198.51.100.9"
+# Has a command resolve names by the file `hosts`. `ip netns exec` gives it mounts of its own.
+OWN_NAMES = ["sh", "-c", 'mount --bind hosts /etc/hosts && RES_OPTIONS=attempts:0 exec "$@"', "sh"]
 STORE_CALL = """
 import socket, sys
 with socket.create_connection((sys.argv[1], int(sys.argv[2])), 30, (sys.argv[3], 0)) as store:
@@ -55,12 +57,10 @@ def test_with_no_token_only_the_platforms_hosts_join(lab, network, platform):
 def test_a_listed_name_lets_in_the_address_that_it_comes_to_have(lab, network):
     names = lab.folder / "hosts"
     names.write_text("10.77.0.1 pod-0\n")
-    # `ip netns exec` gives the command mounts of its own.
-    resolver = ["sh", "-c", 'mount --bind hosts /etc/hosts && exec "$@"', "sh"]
 
     def start(host, number):
-        env = {"TPU_WORKER_HOSTNAMES": "pod-0,pod-1", "TPU_WORKER_ID": number, "RES_OPTIONS": "attempts:0"}
-        return lab.tpurun("", inside=[*network.inside(host), *resolver], env=env)
+        env = {"TPU_WORKER_HOSTNAMES": "pod-0,pod-1", "TPU_WORKER_ID": number}
+        return lab.tpurun("", inside=[*network.inside(host), *OWN_NAMES], env=env)
 
     first, second, stranger = start(0, 0), start(1, 1), start(2, 1)
     second.expect("to let in this host.* pod-1 does not resolve")
@@ -69,6 +69,38 @@ def test_a_listed_name_lets_in_the_address_that_it_comes_to_have(lab, network):
     names.write_text("10.77.0.1 pod-0\n10.77.0.2 pod-1\n")
     assert column([host.finish().workers(1)[0] for host in (first, second)], "RANK") == ["0", "1"]
     assert stranger.out == "" and "turned away 10.77.0.3" in first.err
+
+
+@pytest.mark.parametrize(
+    "names", ["10.77.0.1 node1\n10.77.0.2 node2\n", ""], ids=["second interface", "not in DNS"]
+)
+def test_a_slurm_node_joins_from_an_address_that_is_not_its_names(lab, network, names):
+    (lab.folder / "hosts").write_text(names)
+
+    def start(host, number):
+        env = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_JOB_ID": 1, "SLURM_NODEID": number}
+        flags = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {PUBLIC}.1"
+        return lab.tpurun(flags, inside=[*network.inside(host), *OWN_NAMES], env=env)
+
+    first, stranger = start(0, 0), start(2, 1)
+    first.expect(f"turned away {OUTSIDER}")
+    workers = [host.finish().workers(1)[0] for host in (start(1, 1), first)]
+    assert column(workers, "TPU_DIST_ADDR") == [f"{PUBLIC}.1", f"{PUBLIC}.2"] and stranger.out == ""
+
+
+@pytest.mark.parametrize("own", ["127.0.1.1 a", "127.0.1.1 a\nfd77::1 a", "10.77.0.1 a\nfe80::1 a"])
+def test_hosts_meet_whatever_their_own_names_mean_to_them(lab, network, own):
+    def start(host, names):
+        lab.script(names, f"{host}/hosts")
+        inside = ["env", "-C", str(host), *network.inside(host), *OWN_NAMES]
+        return lab.tpurun(
+            f"--nnodes 2 --node-rank {host} --master-addr a --local-addr {'ab'[host]}", inside=inside
+        )
+
+    network.ip(0, "address replace fe80::1/64 dev eth0 nodad")
+    hosts = [start(0, own + "\n"), start(1, "10.77.0.1 a\n127.0.1.1 b\n")]
+    workers = [host.finish().workers(1)[0] for host in hosts]
+    assert column(workers, "TPU_DIST_ADDR") == ["10.77.0.1", "10.77.0.2"]
 
 
 @pytest.mark.parametrize(("token", "second"), [(None, 1), (TOKEN, 2)])

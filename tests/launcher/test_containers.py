@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from .harness import TOKEN, column, free_port, require
+from .harness import PUPPET, TOKEN, column, free_port, require
 from .test_discovery import TPU7X, addresses, has, plan
 
 
@@ -26,9 +26,12 @@ def pod(hosts, listed=True):
         (4, True, {"TPU_WORKER_HOSTNAMES": None}, None),
         (4, False, {"TPU_WORKER_HOSTNAMES": "a,a,b,b"}, None),
         (4, True, {"TPU_WORKER_ID": None, "JOB_COMPLETION_INDEX": 1, "TPU_PROCESS_PORT": 8472}, None),
-        (4, True, {"TPU_VISIBLE_CHIPS": "2,3"}, "4 5 6 7"),
+        (4, True, {"TPU_WORKER_ID": 1, "JOB_COMPLETION_INDEX": 1, "TPU_PROCESS_PORT": 8472}, None),
+        (4, True, {"JOB_COMPLETION_INDEX": 1, "TPU_PROCESS_PORT": 8472}, None),
+        (4, True, {"TPU_VISIBLE_CHIPS": "2,3"}, "0 1 2 3"),
         # A privileged container, as xpk's are.
         (8, True, {}, "4 5 6 7"),
+        (8, True, {"TPU_VISIBLE_CHIPS": "0,1,2,3"}, "4 5 6 7"),
         (8, True, {"TPU_VISIBLE_CHIPS": "0,1"}, "0 1 2 3"),
         (8, False, {"TPU_VISIBLE_CHIPS": "2,3"}, "4 5 6 7"),
     ],
@@ -50,11 +53,46 @@ def test_the_last_container_of_two_hosts_knows_its_place(lab, seen, listed, own,
 def test_containers_that_cannot_be_told_apart_are_refused(lab):
     lab.fake_chips(TPU7X, 4)
     lab.tpurun("", env=pod("ab") | {"JOB_COMPLETION_INDEX": 1}).refused("needs its own TPU_WORKER_ID")
+    lab.tpurun("", env=pod("a") | {"JOB_COMPLETION_INDEX": 0}).refused("needs its own TPU_WORKER_ID")
+    lab.tpurun("", env=pod("ab") | {"TPU_WORKER_ID": 2, "TPU_PROCESS_PORT": 8472}).refused("TPU_PROCESS_PORT")
+    lab.tpurun("--master-addr localhost", env=pod("a") | {"TPU_WORKER_ID": 0}).refused("one of 2 containers")
     lab.tpurun("--nnodes 2", env=pod("ab") | {"TPU_WORKER_ID": 1}).refused("Each container counts as a host")
     lab.fake_chips(TPU7X, 4)
     lab.tpurun("", env=pod("ab", False) | {"TPU_WORKER_ID": 3}).refused(
         "TPU_PROCESS_ADDRESSES must list each"
     )
+
+
+@pytest.mark.parametrize("own", [{}, {"TPU_VISIBLE_CHIPS": "2,3"}])
+def test_a_second_container_of_which_no_list_tells_does_not_train_alone(lab, own):
+    lab.fake_chips(TPU7X, 8)
+    lab.tpurun("", env=pod("a", False) | {"TPU_WORKER_ID": 1} | own).refused("must list each", "--standalone")
+
+
+def test_flags_cannot_put_two_launchers_on_the_same_devices(lab):
+    lab.fake_chips(TPU7X, 8)
+    flags, env = "--nnodes 2 --node-rank 1 --nproc-per-node 4", {"TPU_TOPOLOGY": "2x2x1"}
+    lab.tpurun(flags, env=env).refused("has 8 devices, not 4", "TPU_VISIBLE_CHIPS")
+    has(plan(lab, flags, **env, TPU_VISIBLE_CHIPS="2,3"), RANK="4 5 6 7", TPU_VISIBLE_DEVICES="4 5 6 7")
+
+
+@pytest.mark.parametrize(("seen", "devices"), [(4, None), (8, "4 5 6 7")])
+@pytest.mark.parametrize("flags", ["--standalone", "--nnodes 1 --nproc-per-node 4"])
+def test_a_container_that_runs_alone_keeps_to_its_own_devices_and_ports(lab, flags, seen, devices):
+    lab.fake_chips(TPU7X, seen)
+    has(
+        plan(lab, flags, **pod("a"), TPU_WORKER_ID=1),
+        WORLD_SIZE="4",
+        TPU_VISIBLE_DEVICES=devices,
+        TORCH_TPU_SLICEBUILDER_ADDRESSES=addresses(["127.0.0.1"], 4, base=8074),
+    )
+
+
+def test_flags_may_count_whole_hosts_and_a_job_on_cpus_counts_containers(lab):
+    lab.fake_chips(TPU7X, 8)
+    whole = "--nnodes 2 --node-rank 1 --master-addr a --nproc-per-node 8"
+    has(plan(lab, whole, **pod("ab"), TPU_WORKER_ID=2), WORLD_SIZE="16", RANK="8 9 10 11 12 13 14 15")
+    has(plan(lab, "--no-tpu", **pod("ab"), TPU_WORKER_ID=3), WORLD_SIZE="4", RANK="3", MASTER_ADDR="a")
 
 
 def test_one_container_on_a_host_is_not_taken_for_two(lab):
@@ -77,12 +115,13 @@ def test_no_two_ranks_of_a_host_share_a_port_in_a_job_of_several_slices(lab):
     jobs = {}
     for index, worker in itertools.product((1, 0), repeat=2):
         own = pod([f"127.0.0.{index + 1}"]) | {"MEGASCALE_SLICE_ID": index, "TPU_WORKER_ID": worker}
-        jobs[index, worker] = lab.tpurun("", env=shared | own)
+        jobs[index, worker] = lab.tpurun("", PUPPET, "${local_rank}", env=shared | own)
     for (index, worker), job in jobs.items():
         seen = job.finish().workers(4)
         assert column(seen, "RANK") == [str(8 * index + 4 * worker + n) for n in range(4)]
         # MegaScale's ports follow from it.
         assert column(seen, "LOCAL_RANK") == [str(4 * worker + n) for n in range(4)]
+        assert all(each["argv"][1] == each["LOCAL_RANK"] for each in seen)
         assert column(seen, "TPU_VISIBLE_DEVICES") == list("0123")
         has(
             seen[0],

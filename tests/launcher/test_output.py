@@ -153,6 +153,11 @@ def test_signals_work_while_the_reader_has_stopped_and_what_it_never_takes_is_co
     running.popen.stdout.close(), ended.popen.stdout.close()
 
 
+def test_a_child_that_passes_a_workers_output_on_gets_to_finish(lab):
+    script = lab.script("exec > >(sleep 0.3; cat); seq 3", "wrapper.sh")
+    assert lab.tpurun("--no-python", "bash", script).finish().out == "[rank0]: 1\n[rank0]: 2\n[rank0]: 3\n"
+
+
 def test_a_restart_does_not_wait_for_a_reader_that_has_stopped(lab):
     script = lab.script("""
         import os, pathlib, signal

@@ -47,11 +47,40 @@ def test_jobs_and_attempts_that_share_a_folder_lose_nothing_and_do_not_mix(lab):
         assert "records of 2 of 2 ranks" in diagnosis and "f32[11]" in diagnosis, diagnosis
         assert "f32[10]" not in diagnosis and "f32[50]" not in diagnosis, diagnosis
     earlier, oldest = re.search(r"newest first: (\w+), (\w+)\.", latest).groups()
-    assert f"of attempt 0 are in mine, for --attempt {earlier}\n" in job.err
+    assert f"of attempt 0 are in mine, for --attempt {earlier[:16]}\n" in job.err
     assert re.search(r"2 of 2.*f32\[110\]", report(lab, "mine", "--attempt", earlier).finish().out, re.S)
     assert re.search(r"3 of 3.*agree.*f32\[50\]", report(lab, "mine", "--attempt", oldest).finish().out, re.S)
     unknown = report(lab, "mine", "--attempt", "absent")
     assert unknown.popen.wait(60) != 0 and oldest in unknown.err
+
+
+def test_the_records_of_two_worlds_of_one_attempt_do_not_mix(lab):
+    script = lab.script("""
+        import torch, torch.distributed as dist, tpu_dist
+        for size in 11, 22:
+            dist.init_process_group("tpu_dist")
+            dist.all_reduce(torch.ones(size))
+            if size == 11 or dist.get_rank() == 0:
+                tpu_dist.save_flight_record()
+            dist.barrier()
+            dist.destroy_process_group()
+    """)
+    [folder] = lab.tpurun("--nproc-per-node 2", script).finish().expect("flight records are in (.*)")
+    latest = report(lab, folder).finish().out
+    assert "records of 1 of 2 ranks" in latest and "diverged" not in latest and "f32[11]" not in latest
+    first = report(lab, folder, "--attempt", re.search(r"newest first: (\w+)", latest)[1]).finish().out
+    assert "records of 2 of 2 ranks" in first and "f32[11]" in first
+
+
+def test_a_virtual_job_compiles_with_an_unwritable_tmpdir(lab):
+    script = lab.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group()
+        dist.all_reduce(value := torch.tensor([dist.get_rank() + 1.0]).to("tpu"))
+        print(value.item())
+    """)
+    env = {"TMPDIR": "/proc/absent", "TORCH_DEVICE_BACKEND_AUTOLOAD": None}
+    assert lab.tpurun("--virtual v5p:1x2x1", script, env=env).finish().out.count("3.0") == 2
 
 
 def test_a_record_that_another_job_writes_meanwhile_blames_nobody(lab):

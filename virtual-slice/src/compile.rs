@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use tempfile::TempDir;
 use tpu_dist_pjrt::proto::Message;
 use tpu_dist_pjrt::{CompileOptions, Program, Value, raw_slice, sys};
 
@@ -10,6 +11,8 @@ use crate::engine::ask;
 use crate::error::Result;
 use crate::plan::Launch;
 use crate::rewrite;
+
+const DUMP_PREFIX: &str = "tpu-dist-hlo-";
 
 // Fields of HloModuleProto and ProgramShapeProto.
 const PROGRAM_SHAPE: u32 = 4;
@@ -98,7 +101,9 @@ unsafe fn to_hlo(
     program: Program,
     options: &CompileOptions,
 ) -> Result<Message> {
-    let folder = tempfile::Builder::new().prefix("tpu-dist-hlo-").tempdir()?;
+    // The user has asked for no file, so as in Python, a TMPDIR that cannot be written is passed over.
+    let folder = TempDir::with_prefix(DUMP_PREFIX)
+        .or_else(|error| TempDir::with_prefix_in(DUMP_PREFIX, "/tmp").or(Err(error)))?;
     let path = folder.path().to_str().ok_or("the temporary folder's name is not UTF-8")?;
     let options = options
         .clone()

@@ -118,12 +118,14 @@ impl Job {
             None => (WorldRank(0), 1),
         };
         let is_alone = rank.0 == 0 && size == 1 && (named.device_count() > 1 || given_rank.is_none());
-        let choice = parsed(&env, vars::TPU_DIST_VIRTUAL_ORDER, Choice::from_str)?;
+        let choice = env
+            .value(vars::TPU_DIST_VIRTUAL_ORDER)?
+            .map_or(Choice::RankOrder, |seed| Choice::Shuffled { seed });
         let topology = match is_alone {
             true => Topology::new(Slice::new(named.slice().generation(), [1, 1, 1], false)?, 1)?,
             false => named,
         };
-        let mut devices = order::list(topology, choice.unwrap_or(Choice::Shuffled { seed: 0 }));
+        let mut devices = order::list(topology, choice);
         // A chip may have two devices.
         devices.retain(|listed| !is_alone || listed.rank == rank);
         let position = devices.iter().position(|listed| listed.rank == rank);

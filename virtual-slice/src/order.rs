@@ -3,8 +3,6 @@
 //! On a TPU neither need follow the ranks. What does hold is kept: a slice has consecutive ranks, the ranks of a
 //! host drive that host's devices, and the list goes host by host.
 
-use std::str::FromStr;
-
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_topology::{Device, Topology};
 
@@ -16,17 +14,6 @@ const TRIES: usize = 64;
 pub(crate) enum Choice {
     RankOrder,
     Shuffled { seed: u64 },
-}
-
-impl FromStr for Choice {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "rank" => Ok(Self::RankOrder),
-            seed => seed.parse().map(|seed| Self::Shuffled { seed }).map_err(|_| "`rank` or a whole number"),
-        }
-    }
 }
 
 /// One entry of a client's device list.
@@ -167,6 +154,5 @@ mod tests {
         assert!(
             (0..).zip(of("rank")).all(|(rank, listed)| listed.rank.0 == rank && listed.device.id == rank)
         );
-        assert!("ranks".parse::<Choice>().is_err() && "-1".parse::<Choice>().is_err());
     }
 }

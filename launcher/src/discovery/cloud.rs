@@ -57,10 +57,16 @@ pub fn describes_slice(env: &Env) -> Result<bool> {
     })
 }
 
-/// `chips` are this host's, if its containers may share them.
-pub fn read(env: &Env, platform: &'static str, chips: &[Chip]) -> Result<(SliceFacts, Option<Cluster>)> {
-    let addresses = addresses(env)?;
-    let hosts = hosts(env, &addresses);
+/// `chips` are this host's, if its containers may share them. To a job that does not span the slice, libtpu's list
+/// of addresses only counts those containers.
+pub fn read(
+    env: &Env,
+    platform: &'static str,
+    chips: &[Chip],
+    spans_slice: bool,
+) -> Result<(SliceFacts, Option<Cluster>)> {
+    let addresses = if spans_slice { addresses(env)? } else { addresses(env).unwrap_or_default() };
+    let hosts = hosts(env, if spans_slice { &addresses } else { &[] });
     let slices = env.value(vars::MEGASCALE_NUM_SLICES)?;
     let jobset = hosts.first().filter(|_| slices > 1).and_then(|name| jobset_place(name));
     let declared_worker = env.get(vars::TPU_WORKER_ID)?;
@@ -102,8 +108,11 @@ pub fn read(env: &Env, platform: &'static str, chips: &[Chip]) -> Result<(SliceF
 
 fn node_rank(facts: &SliceFacts, slices: u32) -> Result<u32> {
     let hosts = facts.hosts.len() as u32;
-    let worker = facts.worker.with_context(|| {
-        format!("the slice has {hosts} hosts, but neither TPU_WORKER_ID nor JOB_COMPLETION_INDEX says which this is")
+    let worker = facts.worker.with_context(|| match facts.containers() {
+        1 => format!("the slice has {hosts} hosts, but neither TPU_WORKER_ID nor JOB_COMPLETION_INDEX says which this is"),
+        containers => format!(
+            "each of this host's {containers} containers needs its own TPU_WORKER_ID, which agrees with any TPU_PROCESS_PORT"
+        ),
     })?;
     ensure!(
         worker < hosts,

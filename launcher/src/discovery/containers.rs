@@ -12,16 +12,19 @@ use crate::endpoint::Endpoint;
 /// Gives `facts`, which count hosts, a worker for each container. `addresses` is GKE's list of the slice's workers.
 pub fn split(facts: &mut SliceFacts, addresses: &[Endpoint], chips: &[Chip], env: &Env) -> Result<()> {
     let Some(containers) = per_host(facts, addresses, chips, env) else { return Ok(()) };
+    let pod = env.get(vars::JOB_COMPLETION_INDEX)?.or((facts.hosts.len() == 1).then_some(0));
     facts.hosts = facts.hosts.iter().flat_map(|host| std::iter::repeat_n(host.clone(), containers)).collect();
-    if facts.declared_worker.is_none() {
-        // Only its port tells a container from the others of its pod.
-        let port = env.get(vars::TPU_PROCESS_PORT)?;
-        let own = addresses.iter().take(containers).position(|address| Some(address.port) == port);
-        facts.worker = facts
-            .worker
-            .zip(own)
-            .map(|(pod, own)| pod.saturating_mul(containers as u32).saturating_add(own as u32));
-    }
+    let port = env.get(vars::TPU_PROCESS_PORT)?;
+    let by_port = addresses.iter().take(containers).position(|address| Some(address.port) == port);
+    facts.worker = match (facts.declared_worker, by_port) {
+        (Some(worker), None) => Some(worker),
+        // The number is the pod's, if there is one, so only its port tells a container from the others.
+        (worker, Some(own)) if worker.is_none() || worker == pod => {
+            pod.map(|pod| pod.saturating_mul(containers as u32).saturating_add(own as u32))
+        }
+        (worker, Some(own)) => worker.filter(|&worker| worker as usize % containers == own),
+        (None, None) => None,
+    };
     Ok(())
 }
 

@@ -47,6 +47,11 @@ impl SliceFacts {
         }
     }
 
+    /// How many containers each host has.
+    pub fn containers(&self) -> usize {
+        self.hosts.iter().filter(|host| **host == self.hosts[0]).count().max(1)
+    }
+
     /// This container's place among those of its host, if there are several.
     pub fn container(&self) -> Option<OneOf> {
         let worker = self.worker? as usize;

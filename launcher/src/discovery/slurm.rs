@@ -12,9 +12,8 @@ const PORTS: std::ops::Range<u64> = 20_000..29_000;
 
 pub fn read(env: &Env) -> Result<Option<Cluster>> {
     // A batch script and a shell under salloc have a job but no step, and run on one node only.
-    let (Some(list), Some(job)) = (env.text(vars::SLURM_STEP_NODELIST), env.get(vars::SLURM_JOB_ID)?) else {
-        return Ok(None);
-    };
+    let Some(list) = env.text(vars::SLURM_STEP_NODELIST) else { return Ok(None) };
+    let Some(job) = env.get(vars::SLURM_JOB_ID)? else { return Ok(None) };
     let names = expand(list).with_context(|| format!("cannot read SLURM_STEP_NODELIST={list:.200}"))?;
     let hosts = names.len() as u32;
     if hosts == 1 {

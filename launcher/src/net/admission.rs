@@ -30,38 +30,47 @@ impl Denial {
     }
 }
 
+/// What the address of a caller shows.
+pub enum Ruling {
+    Admitted,
+    /// Unless it shows that it is also at one of these addresses, as a listed host that calls from another interface is.
+    Denied(Denial, Vec<IpAddr>),
+}
+
 /// `claimed` is the peer's own entry in the platform's list, which spares looking up every name.
-pub async fn check(peer: IpAddr, claimed: Option<&str>, listed: Option<&ListedHosts>) -> Result<(), Denial> {
+pub async fn check(peer: IpAddr, claimed: Option<&str>, listed: Option<&ListedHosts>) -> Ruling {
     let subnets = own_subnets();
     if peer.is_loopback() || subnets.iter().any(|subnet| subnet.addr() == peer) {
-        return Ok(());
+        return Ruling::Admitted;
     }
-    let Some(ListedHosts { platform, names, .. }) = listed else {
-        if is_private(peer) || subnets.iter().any(|subnet| subnet.contains(&peer)) {
-            return Ok(());
-        }
-        return Err(Denial::Final(format!(
-            "is neither on a private network nor on the coordinator's subnet. {USE_A_TOKEN}"
-        )));
+    let by_network = || match is_private(peer) || subnets.iter().any(|subnet| subnet.contains(&peer)) {
+        true => Ruling::Admitted,
+        false => Ruling::Denied(
+            Denial::Final(format!(
+                "is neither on a private network nor on the coordinator's subnet. {USE_A_TOKEN}"
+            )),
+            Vec::new(),
+        ),
     };
-    let unlisted = format!("is not among the hosts that {platform} lists");
-    if let Some(name) =
-        names.iter().find(|name| Some(name.as_str()) == claimed && name.parse::<IpAddr>().is_err())
-    {
-        return match addresses_of(name).await {
-            found if found.contains(&peer) => Ok(()),
-            found if found.is_empty() => {
-                Err(Denial::Unresolved(format!("{unlisted}, while {name} does not resolve. {USE_A_TOKEN}")))
+    let Some(listed) = listed else { return by_network() };
+    let unlisted = format!("is not among the hosts that {} lists", listed.platform);
+    let Some(name) = listed.names.iter().find(|name| Some(name.as_str()) == claimed) else {
+        for name in listed.names.iter() {
+            if addresses_of(name).await.contains(&peer) {
+                return Ruling::Admitted;
             }
-            found => Err(Denial::Outdated(format!("{unlisted}, as {name} is {}. {USE_A_TOKEN}", found[0]))),
-        };
-    }
-    for name in names.iter() {
-        if addresses_of(name).await.contains(&peer) {
-            return Ok(());
         }
-    }
-    Err(Denial::Final(format!("{unlisted}. {USE_A_TOKEN}")))
+        return Ruling::Denied(Denial::Final(format!("{unlisted}. {USE_A_TOKEN}")), Vec::new());
+    };
+    let found = addresses_of(name).await;
+    let denial = match found.first() {
+        _ if found.contains(&peer) => return Ruling::Admitted,
+        None if listed.may_be_aliases => return by_network(),
+        None => Denial::Unresolved(format!("{unlisted}, while {name} does not resolve. {USE_A_TOKEN}")),
+        Some(_) if name.parse::<IpAddr>().is_ok() => Denial::Final(format!("{unlisted}. {USE_A_TOKEN}")),
+        Some(addr) => Denial::Outdated(format!("{unlisted}, as {name} is {addr}. {USE_A_TOKEN}")),
+    };
+    Ruling::Denied(denial, found)
 }
 
 async fn addresses_of(name: &str) -> Vec<IpAddr> {

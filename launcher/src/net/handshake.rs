@@ -2,9 +2,11 @@
 //!
 //! Each side first sends eight plain bytes: the magic, the protocol's number, and whether it has a token. They are
 //! only there to make errors clear. All else goes over TLS, in which a token, if there is one, proves both sides.
-//! The host then says which job it is in, and the coordinator answers with its own, or with a denial.
+//! The host then says which job it is in, and the coordinator answers with its own, or with a denial. Before that, it
+//! may call the host back.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -12,11 +14,13 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::{self, AlertDescription};
+use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::admission::{self, Denial};
+use super::admission::{self, Denial, Ruling};
+use super::call_back::{self, Expectation, Nonce};
 use super::connection::{Connection, receive, send};
-use crate::plan::{JobIdentity, ListedHosts, Meeting};
+use crate::plan::{JobIdentity, ListedHosts, Meeting, random};
 
 /// The first byte also tells these connections from the store's, which start with zero.
 pub const MAGIC: &[u8; 6] = b"TPURUN";
@@ -28,6 +32,14 @@ struct Greeting {
     job: JobIdentity,
     /// The host's entry in the platform's list.
     listed_as: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    Admitted(JobIdentity),
+    Denied(Denial),
+    /// The host sends a port, is told whether a call to it was taken, and if so sends what it has heard.
+    CallBack,
 }
 
 pub enum HandshakeError {
@@ -76,9 +88,22 @@ impl Handshake {
         let mut stream = self.connector.connect(tpu_dist_tls::server_name(), stream).await?;
         let listed_as = self.listed.as_ref().and_then(|listed| listed.own.clone());
         send(&mut stream, &Greeting { job: self.job.clone(), listed_as }).await?;
-        let answer: Result<JobIdentity, Denial> = receive(&mut stream, MAX_GREETING_BYTES).await?;
-        self.job.check(&answer.map_err(HandshakeError::Denied)?).map_err(HandshakeError::Mismatch)?;
-        Ok(Connection::new(stream))
+        loop {
+            match receive(&mut stream, MAX_GREETING_BYTES).await? {
+                Answer::Admitted(job) => {
+                    self.job.check(&job).map_err(HandshakeError::Mismatch)?;
+                    return Ok(Connection::new(stream));
+                }
+                Answer::Denied(denial) => return Err(HandshakeError::Denied(denial)),
+                Answer::CallBack => {
+                    let expectation = Expectation::open().await?;
+                    send(&mut stream, &expectation.port()?).await?;
+                    if receive(&mut stream, MAX_GREETING_BYTES).await? {
+                        send(&mut stream, &expectation.nonce().await).await?;
+                    }
+                }
+            }
+        }
     }
 
     pub async fn accept(&self, mut stream: TcpStream) -> Result<Connection, HandshakeError> {
@@ -86,12 +111,15 @@ impl Handshake {
         self.exchange_preambles(&mut stream).await?;
         let mut stream = self.acceptor.accept(stream).await?;
         let greeting: Greeting = receive(&mut stream, MAX_GREETING_BYTES).await?;
-        let admitted = match self.has_token {
-            true => Ok(()),
-            false => admission::check(peer, greeting.listed_as.as_deref(), self.listed.as_ref()).await,
-        };
-        send(&mut stream, &admitted.as_ref().map(|()| &self.job)).await?;
-        admitted.map_err(HandshakeError::Denied)?;
+        if !self.has_token
+            && let Ruling::Denied(denial, listed_at) =
+                admission::check(peer, greeting.listed_as.as_deref(), self.listed.as_ref()).await
+            && !is_also_at(&mut stream, &listed_at).await?
+        {
+            send(&mut stream, &Answer::Denied(denial.clone())).await?;
+            return Err(HandshakeError::Denied(denial));
+        }
+        send(&mut stream, &Answer::Admitted(self.job.clone())).await?;
         self.job.check(&greeting.job).map_err(HandshakeError::Mismatch)?;
         Ok(Connection::new(stream))
     }
@@ -118,4 +146,16 @@ impl Handshake {
             return Ok(());
         }))
     }
+}
+
+/// The coordinator's half of [`Answer::CallBack`].
+async fn is_also_at(stream: &mut TlsStream<TcpStream>, addrs: &[IpAddr]) -> io::Result<bool> {
+    if addrs.is_empty() {
+        return Ok(false);
+    }
+    let nonce: Nonce = random().map_err(io::Error::other)?;
+    send(stream, &Answer::CallBack).await?;
+    let was_taken = call_back::call(addrs, receive(stream, MAX_GREETING_BYTES).await?, &nonce).await;
+    send(stream, &was_taken).await?;
+    Ok(was_taken && receive::<Option<Nonce>>(stream, MAX_GREETING_BYTES).await? == Some(nonce))
 }

@@ -39,7 +39,8 @@ struct State {
     /// The other hosts whose workers may use the store.
     store_clients: HashSet<IpAddr>,
     server: Option<Server>,
-    remarks: Remarks,
+    strangers: Remarks,
+    dropped: Remarks,
 }
 
 /// Dropping it closes the socket at once, so that its port can be bound again.
@@ -147,13 +148,13 @@ impl Listener {
             }
             if !peer.is_loopback() && !state.store_clients.contains(&peer) {
                 return state
-                    .remarks
+                    .strangers
                     .say(format!("the store turned away {peer}, which is not a host of this job"));
             }
             state.store.clone()
         };
         if let Err(error) = store.serve(stream).await {
-            self.0.lock().remarks.say(format!("the store dropped a client at {peer}: {error}"));
+            self.0.lock().dropped.say(format!("the store dropped a client at {peer}: {error}"));
         }
     }
 }

@@ -73,7 +73,7 @@ impl Conf {
         };
         for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
             let (key, value) =
-                pair.split_once('=').map_or((pair, ""), |(key, value)| (key.trim(), value.trim()));
+                pair.split_once(['=', ':']).map_or((pair, ""), |(key, value)| (key.trim(), value.trim()));
             conf.set(key, value, backend).with_context(|| format!("--rdzv-conf {key}"))?;
         }
         ensure!(

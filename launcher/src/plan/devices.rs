@@ -1,11 +1,12 @@
 //! How many workers this host runs, and on which TPU devices.
 
 use anyhow::{Context, Result, bail, ensure};
-use tpu_dist_settings::{Env, OneOf, VirtualSlice, vars};
+use tpu_dist_settings::{Env, VirtualSlice, vars};
 use tpu_dist_topology::{Generation, Slice, Topology};
 
 use super::program::Program;
 use super::size::Size;
+use super::visible::{Container, visible_devices};
 use super::{cpus, packages};
 use crate::discovery::{Chip, Discovered, Finding, find_chips, has_tpus, holders, sysroot};
 use crate::flags::Flags;
@@ -23,6 +24,10 @@ pub struct Devices {
     pub plugins: Option<VirtualSlice>,
     /// The device of each local rank, if the user chose some or other containers have the rest.
     pub visible: Vec<u32>,
+    /// The number of the first of them among all of the host's.
+    pub first_on_host: u32,
+    /// How many launchers share the host's devices.
+    pub containers: u32,
     /// The device of each local rank, on real hardware.
     pub chips: Vec<Chip>,
     /// The processes that hold any of them, once `check_ready` has looked.
@@ -45,6 +50,8 @@ impl Devices {
             is_virtual: false,
             plugins: None,
             visible: Vec::new(),
+            first_on_host: 0,
+            containers: 1,
             chips: Vec::new(),
             holders: Vec::new(),
             shuns_tpus: flags.no_tpu && has_tpus(env),
@@ -66,17 +73,11 @@ impl Devices {
             })?;
             devices.workers = asked.unwrap_or(1);
             if !found.chips().is_empty() {
-                let container = found.slice.container().filter(|_| size.max > 1);
+                let container = declared.and_then(|slice| Container::new(flags, found, slice, asked, size));
                 devices.visible = visible_devices(env, found.chips(), container)?;
-                if let (true, Some(container), Some(slice)) =
-                    (devices.visible.is_empty(), container, declared)
-                {
-                    devices.visible = share_of_host(
-                        container,
-                        slice.device_count() / found.slice.hosts.len() as u32,
-                        found.chips(),
-                    );
-                }
+                let first = devices.visible.iter().min().copied().unwrap_or(0);
+                devices.first_on_host = container.map_or(first, |container| container.on_host(first));
+                devices.containers = container.map_or(1, |container| container.place.count);
                 devices.choose_chips(found.chips(), asked)?;
                 devices.fit_real(declared, env, found, size)?;
             } else if let Some(slice) = declared {
@@ -133,7 +134,7 @@ impl Devices {
     fn choose_chips(&mut self, chips: &[Chip], asked: Option<u32>) -> Result<()> {
         self.chips = match self.visible.is_empty() {
             true => chips.to_vec(),
-            false => self.visible.iter().map(|&index| chips[index as usize % chips.len()].clone()).collect(),
+            false => self.visible.iter().map(|&index| chips[index as usize].clone()).collect(),
         };
         let usable = self.chips.len() as u32;
         self.workers = asked.unwrap_or(usable);
@@ -174,12 +175,18 @@ impl Devices {
                 ""
             },
         );
-        let containers = found.slice.container().map_or(1, |container| container.count);
-        // A 2x4 of v5e or v6e may be one host of eight chips, or two of four.
+        // A 2x4 of v5e or v6e may be one host of eight chips or two of four, and containers split a host of tpu7x.
+        // Either way, each launcher of a slice runs all the devices that it has.
+        let usable = if self.visible.is_empty() { found.chips().len() } else { self.visible.len() } as u32;
+        let on_host = usable.max(slice.devices_per_host().min(4) / self.containers);
         ensure!(
-            size.max == 1 || workers * containers >= slice.devices_per_host().min(4),
-            "each host of a {slice} slice has {} devices, not {workers}: leave out --nproc-per-node",
-            slice.devices_per_host()
+            size.max == 1 || workers >= on_host.min(devices),
+            "each host of a {slice} slice has {on_host} devices, not {workers}: leave out --nproc-per-node{}",
+            if slice.generation().splits_hosts() {
+                ", or give each container its own TPU_VISIBLE_CHIPS"
+            } else {
+                ""
+            },
         );
         self.slice = Some(slice);
         Ok(())
@@ -228,36 +235,6 @@ impl Devices {
         let on_tpus = |slice| format!("{kind}{slice} with {} per host", count(self.workers, "device"));
         self.slice.map_or("no TPU".to_owned(), on_tpus)
     }
-}
-
-/// The devices that `TPU_VISIBLE_DEVICES` or `TPU_VISIBLE_CHIPS` names, if either is set.
-fn visible_devices(env: &Env, chips: &[Chip], container: Option<OneOf>) -> Result<Vec<u32>> {
-    let (name, noun, devices_each) = if env.is_set(vars::TPU_VISIBLE_DEVICES) {
-        (vars::TPU_VISIBLE_DEVICES, "devices", 1)
-    } else {
-        (vars::TPU_VISIBLE_CHIPS, "chips", chips[0].generation.devices_per_chip().min(chips.len() as u32))
-    };
-    let (items, own) = (env.list(name), chips.len() as u32 / devices_each);
-    // A list of all that a container holds may use the numbers that they have on its host.
-    let present =
-        container.filter(|_| items.len() == own as usize).map_or(own, |container| own * container.count);
-    let mut visible = Vec::new();
-    for item in items {
-        let index = item.parse::<u32>().ok().filter(|&index| index < present);
-        let index = index.with_context(|| {
-            format!("{name} names {item}, but this host has TPU {noun} 0 to {}", present - 1)
-        })?;
-        let first = index * devices_each;
-        ensure!(!visible.contains(&first), "{name} names {index} twice");
-        visible.extend(first..first + devices_each);
-    }
-    Ok(visible)
-}
-
-/// A container's own `share` devices, if it also sees those of the others, as a privileged one does.
-fn share_of_host(container: OneOf, share: u32, chips: &[Chip]) -> Vec<u32> {
-    let sees_all = chips.len() as u32 == share * container.count;
-    if sees_all { (container.index * share..).take(share as usize).collect() } else { Vec::new() }
 }
 
 /// The number that `--nproc-per-node` asks for. `None` is one per TPU device, or else one.

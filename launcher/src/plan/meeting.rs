@@ -40,6 +40,8 @@ pub struct ListedHosts {
     pub platform: &'static str,
     pub names: Arc<[String]>,
     pub own: Option<String>,
+    /// Slurm's need not be in DNS. A pod's name that does not resolve is only late.
+    pub may_be_aliases: bool,
 }
 
 #[derive(Clone)]
@@ -129,6 +131,7 @@ impl Meeting {
                 platform: cluster.platform,
                 names: cluster.names.as_slice().into(),
                 own: cluster.names.get(cluster.node_rank as usize).cloned(),
+                may_be_aliases: cluster.platform == "Slurm",
             });
         if size.max > 1 && !key.from_token && listed.is_none() {
             notes.push(

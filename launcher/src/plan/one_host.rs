@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use tpu_dist_settings::{Env, vars};
+use tpu_dist_topology::Slice;
 
 use super::size::Size;
 use crate::discovery::{Discovered, SliceFacts, platform_cluster};
@@ -76,6 +77,14 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
              set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID, {HOW_TO_ASK}"
         );
     }
+    if found.slice.containers() > 1 {
+        bail!(
+            "this is one of {} containers on its host, and the job would have no other: let them meet, {HOW_TO_ASK}",
+            found.slice.containers()
+        );
+    }
+    let is_only_host = |slice: Slice| slice.hosts() == 1 && listed == 1;
+    let is_first = found.slice.declared_worker.unwrap_or(0) == 0;
     // The core's own helper sets TORCH_TPU_TOPOLOGY to one host's shape, which must not hide the platform's.
     let slice = SliceFacts { shape: env.text(vars::TPU_TOPOLOGY).map(str::to_owned), ..found.slice.clone() };
     match [found.slice.declared(found.chips())?, slice.declared(found.chips()).ok().flatten()]
@@ -83,11 +92,15 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
         .flatten()
         .max_by_key(|slice| slice.device_count())
     {
+        Some(slice) if is_only_host(slice) && !is_first && slice.generation().splits_hosts() => {
+            bail!(
+                "TPU_WORKER_ID is above 0 on the only host of a {slice} slice. If the host has several containers, \
+             TPU_PROCESS_ADDRESSES must list each; else unset it, {HOW_TO_ASK}"
+            )
+        }
         Some(slice) if slice.device_count() <= devices => Ok(()),
         // A container that was given some of the chips of a slice's only host.
-        Some(slice) if slice.hosts() == 1 && listed == 1 && found.slice.declared_worker.unwrap_or(0) == 0 => {
-            Ok(())
-        }
+        Some(slice) if is_only_host(slice) && is_first => Ok(()),
         Some(slice) => bail!(
             "this host has {devices} of the {} devices of a {slice} slice, and {no_list}: \
              set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID, or give --nnodes and --master-addr, {HOW_TO_ASK}",

@@ -21,6 +21,17 @@ pub struct JobKey {
 impl JobKey {
     pub fn read(file: Option<&Path>, env: &Env) -> Result<Self> {
         let file = file.or(env.path(vars::TPU_DIST_TOKEN_FILE));
+        // A bare word may be the token itself, given in the wrong place.
+        let is_stray_token = |file: &Path| {
+            !file.exists()
+                && file.extension().is_none()
+                && file.components().count() == 1
+                && file.as_os_str().len() >= MIN_TOKEN_BYTES
+        };
+        ensure!(
+            !file.is_some_and(is_stray_token),
+            "--token-file or TPU_DIST_TOKEN_FILE names no file: the token itself goes in TPU_DIST_TOKEN"
+        );
         let token = read_secret(file, env, vars::TPU_DIST_TOKEN)?;
         ensure!(
             token.as_ref().is_none_or(|token| token.len() >= MIN_TOKEN_BYTES),

@@ -60,7 +60,6 @@ impl Plan {
             }
             _ => at.first_host.clone(),
         };
-        let first_device = devices.visible.iter().min().filter(|_| at.hosts == 1);
         let tpus = devices.slice.map(|slice| Tpus {
             slice,
             is_virtual: devices.is_virtual,
@@ -72,7 +71,7 @@ impl Plan {
                 .get(local_rank as usize)
                 .copied()
                 .or(self.virtual_local_rank.then_some(local_rank)),
-            port_offset: first_device.map_or(0, |&first| first as u16),
+            port_offset: if at.hosts == 1 { devices.first_on_host as u16 } else { 0 },
         });
         let (secret, address) = (self.meeting.key.derive("attempt", &at.nonce).to_hex(), at.addr.to_string());
         let profile_session = at.nonce[..7].iter().fold(0, |id, &byte| id << 8 | u64::from(byte));

@@ -9,6 +9,7 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, setsid};
+use tpu_dist_settings::vars;
 
 use crate::output::{Pump, Sinks};
 use crate::plan::{AttemptPaths, Plan, Stream};
@@ -33,8 +34,11 @@ pub fn spawn(
     paths: &AttemptPaths,
     local_rank: u32,
 ) -> Result<(Pid, [Pump; 2])> {
-    let mut command = plan.program.command(local_rank);
-    for (name, value) in plan.worker_env(at, paths, local_rank)? {
+    let variables = plan.worker_env(at, paths, local_rank)?;
+    // The variable may count through all containers of the host, and under --virtual-local-rank it is 0.
+    let given = variables.get(vars::LOCAL_RANK.name).and_then(|value| value.as_ref()?.to_str()?.parse().ok());
+    let mut command = plan.program.command(local_rank.max(given.unwrap_or(0)));
+    for (name, value) in variables {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),

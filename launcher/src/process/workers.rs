@@ -19,7 +19,8 @@ use crate::plan::{AttemptPaths, Plan};
 use crate::rendezvous::{Assignment, Excerpt, Failure};
 use crate::text::{list, seconds};
 
-/// After a failure, ranks that use tpu_dist get this long to notice it and write their flight records.
+/// After a failure, ranks that use tpu_dist get this long to notice it and write their flight records. What
+/// the workers leave behind gets as long to end by itself.
 const LINGER: Duration = Duration::from_secs(1);
 const KILL_AGAIN: Duration = Duration::from_millis(50);
 /// For the last output to reach a slow disk.
@@ -220,9 +221,11 @@ impl Attempt {
                 self.fail(first);
             }
         }
-        // What the workers leave behind gets the same notice and the same grace as they would.
-        if any_left && self.alive().next().is_none() {
-            self.stop(Signal::SIGTERM);
+        // What the workers leave behind, such as a `tee`, may pass their last output on. It then gets the same notice
+        // and the same grace as they would.
+        if any_left && self.alive().next().is_none() && self.stage == Stage::Running {
+            self.pumps().for_each(Pump::make_room);
+            (self.stage, self.deadline) = (Stage::Lingering, Instant::now() + LINGER);
         }
         any_left
     }

@@ -80,7 +80,8 @@ impl<'a> Records<'a> {
         }
         let mut attempts = Vec::from_iter(attempts);
         attempts.sort_by_key(|(_, attempt)| Reverse(attempt.saved_us));
-        let chosen = attempts.iter().position(|(name, _)| attempt.is_none_or(|wanted| wanted == name));
+        let chosen =
+            attempts.iter().position(|(name, _)| attempt.is_none_or(|wanted| name.starts_with(wanted)));
         let Attempt { names, world_size, .. } = chosen.map(|at| attempts.remove(at).1).unwrap_or_default();
         let others = attempts.into_iter().map(|(name, _)| name).collect();
         let (failures, last_calls) = Default::default();

@@ -132,7 +132,8 @@ impl Line {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Header {
     pub format: u32,
-    /// The same in the records of all ranks of one attempt of one job, and in no others. Older records lack it.
+    /// The same in the records of all ranks of one world, and in no others. Under tpurun it begins with
+    /// `TPU_DIST_ATTEMPT_ID`. Older records lack it.
     #[serde(default)]
     pub attempt: Option<String>,
     #[serde(default)]

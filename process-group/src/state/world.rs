@@ -19,7 +19,7 @@ use crate::policy::routes::Rules;
 use crate::settings::Settings;
 use crate::state::communicator::{Communicator, Turn};
 use crate::state::device::DeviceState;
-use crate::state::recorder::Recorder;
+use crate::state::recorder::{Recorder, make_folder};
 use crate::state::writer::Writer;
 
 /// How many modules with collectives this process has launched, in all its worlds.
@@ -311,10 +311,14 @@ impl WorldCore {
 
     pub fn save(&self, folder: Option<&Path>, failure: Option<String>) -> Result<PathBuf> {
         let job = u64::from_le_bytes(self.endpoint.secret("tpu-dist flight folder").as_chunks().0[0]);
-        let attempt = self.settings.attempt.clone().unwrap_or_else(|| format!("{job:016x}"));
-        let folder = folder.or(self.settings.flight_dir.as_deref());
-        let folder = folder
-            .map_or_else(|| std::env::temp_dir().join(format!("tpu-dist-flight-{job:016x}")), Path::to_owned);
+        // One attempt of a launcher may make several worlds in turn.
+        let attempt = format!("{}{job:016x}", self.settings.attempt.as_deref().unwrap_or_default());
+        let temporary = || {
+            let [usual, last_resort] = [std::env::temp_dir(), "/tmp".into()]
+                .map(|base| base.join(format!("tpu-dist-flight-{job:016x}")));
+            if make_folder(&usual).is_ok() { usual } else { last_resort }
+        };
+        let folder = folder.or(self.settings.flight_dir.as_deref()).map_or_else(temporary, Path::to_owned);
         let at_fault = self.health.lock().first_failure().map(|first| first.ranks.clone());
         let saved = self.recorder.save(
             &folder,

@@ -85,8 +85,9 @@ class Context:
         self.store.add(f"{name}/raised", int(raised))
         self.meet(f"{name}/finished")
         others = []
-        if _environment.required("LOCAL_RANK") == 0:
-            local = range(self.rank, self.rank + _environment.required("LOCAL_WORLD_SIZE"))
+        # LOCAL_RANK may count through several containers, each with a journal of its own.
+        if self.rank % (workers := self.settings.plan["workers"]) == 0:
+            local = range(self.rank, self.rank + workers)
             entries = journal.parse(self.store.get(f"{name}/entries").decode())
             others = [entry for entry in entries if entry.rank not in local]
         return others, self.store.add(f"{name}/raised", 0) > 0

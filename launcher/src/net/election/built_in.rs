@@ -20,8 +20,10 @@ pub async fn elect(
     listener: &Listener,
 ) -> Result<Leader, ConnectError> {
     let addrs = async { timeout(meeting.conf.heartbeat_timeout, endpoint.resolve()).await? }.await;
-    let local: Vec<_> =
+    let mut local: Vec<_> =
         addrs.iter().flatten().filter(|&&addr| is_local(addr)).map(|addr| addr.ip()).collect();
+    // A machine may give its own name these, which mean nothing without their interface.
+    local.retain(|addr| !matches!(addr, IpAddr::V6(v6) if v6.is_unicast_link_local()));
     let named_here = || nix::unistd::gethostname().is_ok_and(|name| *name == *endpoint.host);
     // Once the listener is open on another port, this host has settled for being a member.
     if listener.port().is_none() && is_host.unwrap_or_else(|| !local.is_empty() || named_here()) {
@@ -46,14 +48,18 @@ pub async fn elect(
     let addrs = addrs.map_err(|error| {
         ConnectError::Transient(format!("the coordinator at {endpoint} ({})", io_error(&error)))
     })?;
-    Ok(Leader::Other { name: endpoint.to_string(), addrs, advice: "" })
+    let advice = match endpoint.host.parse::<IpAddr>().is_ok() || endpoint.is_loopback() {
+        true => "",
+        false => ". If it runs, but has another address for that name, it needs this one as --local-addr",
+    };
+    Ok(Leader::Other { name: endpoint.to_string(), addrs, advice })
 }
 
 /// `local` has the endpoint's addresses that are this host's.
 fn listen(meeting: &Meeting, local: &[IpAddr], port: u16, listener: &Listener) -> io::Result<()> {
     // As under torchrun, the first of several hosts may call itself localhost, or by a name that only the others can
     // resolve. It then learns its address from them.
-    if meeting.size.max > 1 && local.iter().all(IpAddr::is_loopback) {
+    if meeting.size.max > 1 && (local.is_empty() || local.iter().any(IpAddr::is_loopback)) {
         listener.bind_everywhere(port)?;
     }
     local.iter().try_for_each(|&addr| listener.bind_with_loopback(addr, port).map(drop))

@@ -25,6 +25,8 @@ pub async fn advertise(
         }
         _ => source,
     };
+    // A host's own name often means loopback to it, where no other host would find it.
+    let addr = if addr.is_loopback() && !source.is_loopback() { source } else { addr };
     let bound = match listener.bind_with_loopback(addr, 0) {
         // A gateway has that address, and passes its connections on.
         Err(error) if error.kind() == ErrorKind::AddrNotAvailable => listener.bind_with_loopback(source, 0),
