@@ -148,11 +148,13 @@ mod tests {
 
     #[test]
     fn the_choice_decides_the_order() {
-        let of = |text: &str| list(topology(("v6e:2x4", 1)), text.parse().unwrap());
-        assert_eq!(of("1"), of("1"));
-        assert_ne!(of("1"), of("2"));
+        let of = |choice| list(topology(("v6e:2x4", 1)), choice);
+        assert_eq!(of(Choice::Shuffled { seed: 1 }), of(Choice::Shuffled { seed: 1 }));
+        assert_ne!(of(Choice::Shuffled { seed: 1 }), of(Choice::Shuffled { seed: 2 }));
         assert!(
-            (0..).zip(of("rank")).all(|(rank, listed)| listed.rank.0 == rank && listed.device.id == rank)
+            (0..)
+                .zip(of(Choice::RankOrder))
+                .all(|(rank, listed)| listed.rank.0 == rank && listed.device.id == rank)
         );
     }
 }

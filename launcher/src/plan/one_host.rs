@@ -95,7 +95,7 @@ pub fn refuse_part_of_slice(found: &Discovered, env: &Env) -> Result<()> {
         Some(slice) if is_only_host(slice) && !is_first && slice.generation().splits_hosts() => {
             bail!(
                 "TPU_WORKER_ID is above 0 on the only host of a {slice} slice. If the host has several containers, \
-             TPU_PROCESS_ADDRESSES must list each; else unset it, {HOW_TO_ASK}"
+                 TPU_PROCESS_ADDRESSES must list each; else unset it, {HOW_TO_ASK}"
             )
         }
         Some(slice) if slice.device_count() <= devices => Ok(()),
