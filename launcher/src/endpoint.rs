@@ -85,6 +85,11 @@ pub fn source_for(target: SocketAddr) -> io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip().to_canonical())
 }
 
+/// Whether `addr` means nothing without the name of its interface, as a link-local IPv6 address does.
+pub fn needs_interface(addr: IpAddr) -> bool {
+    matches!(addr, IpAddr::V6(v6) if v6.is_unicast_link_local())
+}
+
 /// Whether `addr` is one of this host's.
 pub fn is_local(addr: SocketAddr) -> bool {
     addr.ip().is_loopback() || source_for(addr).is_ok_and(|source| source == addr.ip())

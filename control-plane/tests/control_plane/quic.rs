@@ -6,9 +6,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use quinn::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use quinn::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
-use quinn::rustls::{self, DigitallySignedStruct, SignatureScheme};
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane::{
     Config, ControlPlane, Error, Failure, Gather, Observer, Peer, Proposal, Verdict, inspect,
@@ -238,55 +235,14 @@ fn stray_datagrams_change_nothing() {
     });
 }
 
-/// A client's check that accepts any server, so that only the server's check of the client is left.
-#[derive(Debug)]
-struct AnyServer;
-
-type Checked<T> = Result<T, rustls::Error>;
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Checked<ServerCertVerified> {
-        Ok(ServerCertVerified::assertion())
-    }
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        vec![SignatureScheme::ED25519]
-    }
-}
-
 #[test]
 fn a_client_without_the_jobs_certificate_fails_in_tls() {
-    #[allow(deprecated, reason = "ring is the only provider built in")]
-    let builder =
-        || rustls::ClientConfig::builder().dangerous().with_custom_certificate_verifier(Arc::new(AnyServer));
-    let own = rcgen::generate_simple_self_signed(["tpu-dist".to_owned()]).unwrap();
-    let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
-    let clients = [
-        builder().with_no_client_auth(),
-        builder().with_client_auth_cert(vec![own.cert.der().clone()], key.into()).unwrap(),
-    ];
+    // These accept any server, so that only the server's check of the client is left.
+    let anonymous = tpu_dist_tls::anonymous().unwrap().client;
+    let mut of_another_job = anonymous.clone();
+    of_another_job.client_auth_cert_resolver =
+        tpu_dist_tls::mutual("another job", &[0; 32]).unwrap().client.client_auth_cert_resolver;
+    let clients = [anonymous, of_another_job];
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     undisturbed_by(|peers| {
         for client in clients {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use nix::sys::socket::SockaddrStorage;
 use serde::{Deserialize, Serialize};
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, needs_interface};
 use crate::plan::ListedHosts;
 
 /// The most addresses that a host tells the others. A Kubernetes node can have one for every service.
@@ -102,10 +102,7 @@ fn own_subnets() -> Vec<IpNet> {
 
 /// The addresses from which this host's workers may call a store on another.
 pub fn own_addresses() -> Vec<IpAddr> {
-    let is_routed = |addr: &IpAddr| match addr {
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => false,
-        _ => !addr.is_loopback(),
-    };
+    let is_routed = |addr: &IpAddr| !addr.is_loopback() && !needs_interface(*addr);
     own_subnets().iter().map(IpNet::addr).filter(is_routed).take(MAX_OWN_ADDRESSES).collect()
 }
 

@@ -62,7 +62,7 @@ impl Listener {
     }
 
     /// Listens at `addr` too, and gives the port. The first call settles that: it is `port`, or if 0, a free one.
-    pub fn bind(&self, addr: IpAddr, port: u16) -> io::Result<u16> {
+    fn bind(&self, addr: IpAddr, port: u16) -> io::Result<u16> {
         let mut state = self.0.lock();
         let port = state.port.unwrap_or(port);
         if state.sockets.keys().any(IpAddr::is_unspecified) {

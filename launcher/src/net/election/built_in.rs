@@ -1,13 +1,13 @@
 //! The election with no server to install: the first tpurun to listen at the endpoint coordinates.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use tokio::time::timeout;
 
 use super::contact::advertise;
 use super::leader::Leader;
-use crate::endpoint::{Endpoint, is_local};
+use crate::endpoint::{Endpoint, is_local, needs_interface};
 use crate::net::error::ConnectError;
 use crate::net::listener::Listener;
 use crate::plan::Meeting;
@@ -20,10 +20,9 @@ pub async fn elect(
     listener: &Listener,
 ) -> Result<Leader, ConnectError> {
     let addrs = async { timeout(meeting.conf.heartbeat_timeout, endpoint.resolve()).await? }.await;
-    let mut local: Vec<_> =
-        addrs.iter().flatten().filter(|&&addr| is_local(addr)).map(|addr| addr.ip()).collect();
-    // A machine may give its own name these, which mean nothing without their interface.
-    local.retain(|addr| !matches!(addr, IpAddr::V6(v6) if v6.is_unicast_link_local()));
+    // A machine may give its own name link-local addresses too.
+    let is_usable = |addr: &&SocketAddr| is_local(**addr) && !needs_interface(addr.ip());
+    let local: Vec<_> = addrs.iter().flatten().filter(is_usable).map(SocketAddr::ip).collect();
     let named_here = || nix::unistd::gethostname().is_ok_and(|name| *name == *endpoint.host);
     // Once the listener is open on another port, this host has settled for being a member.
     if listener.port().is_none() && is_host.unwrap_or_else(|| !local.is_empty() || named_here()) {
