@@ -8,13 +8,14 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt, PyList};
+use pyo3::types::{PyBytes, PyList};
 use tpu_dist_collectives::{Module, Permute, RaggedAllToAll, ReplicaGroups, TensorType};
 use tpu_dist_process_group::{self as pg, DeviceRoute, Error, Executor, Transfers};
 
 use crate::errors::{invalid, python, raise, raise_in};
 use crate::group::Group;
 use crate::operands::slots;
+use crate::runner::Runner;
 use crate::tensors::{self, Request, Sides};
 use crate::transfers::CoreTransfers;
 use crate::world::World;
@@ -45,6 +46,10 @@ pub fn describe(module: &Module) -> Description {
 
 pub struct Core {
     executor: Object,
+    /// The `state` of `tpu_dist._regions`.
+    state: Object,
+    /// The core's function that gives its eager mode, and the mode in which it traces a graph.
+    eager_mode: (Object, i64),
     witnesses: Arc<Witnesses>,
     /// A `tpu_dist._core.transfers.Transfers`, once the runtime has started.
     transfers: OnceLock<CoreTransfers>,
@@ -53,15 +58,26 @@ pub struct Core {
 /// A `tpu_dist._core.witnesses.Witnesses`, and how many of its launches it has seen to succeed.
 struct Witnesses {
     object: Object,
+    /// Its method that takes the next launch's witness.
+    append: Object,
+    added: AtomicU64,
     succeeded: AtomicU64,
 }
 
 thread_local! {
     /// The number of the witness of this thread's newest launch, if it has one.
     static NEWEST: Cell<Option<u64>> = const { Cell::new(None) };
+    /// The same, until that launch has its event.
+    static UNRECORDED: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 impl Witnesses {
+    /// Gives the launch's number. The launch order keeps callers apart.
+    fn add(&self, witness: &Bound<PyAny>) -> PyResult<u64> {
+        self.append.call1(witness.py(), (witness,))?;
+        Ok(self.added.fetch_add(1, Ordering::Relaxed))
+    }
+
     /// One answer from Python serves all the launches before it. As in [`event`], no exception is carried.
     fn event(self: &Arc<Self>, number: u64, is_awaited: bool) -> Event {
         let witnesses = self.clone();
@@ -100,6 +116,13 @@ fn event(query: PyResult<Object>) -> Event {
     })
 }
 
+impl Core {
+    /// Whether the core is tracing a graph on this thread.
+    pub fn is_tracing(&self, py: Python) -> PyResult<bool> {
+        Ok(self.eager_mode.0.call0(py)?.extract::<i64>(py)? == self.eager_mode.1)
+    }
+}
+
 impl Executor for Core {
     type Buffer = Object;
     type Program = Object;
@@ -124,9 +147,17 @@ impl Executor for Core {
 
     fn run(&self, program: &Object, inputs: &[&Object]) -> pg::Result<Vec<Object>> {
         python(|py| {
-            self.executor
-                .call_method1(py, intern!(py, "run"), (program, PyList::new(py, inputs.iter().copied())?))?
-                .extract(py)
+            let inputs: Vec<_> = inputs.iter().map(|input| input.bind(py).clone()).collect();
+            let runner = program.bind(py).getattr(intern!(py, "runner"))?;
+            if runner.is_none() || self.state.bind(py).getattr(intern!(py, "depth"))?.is_truthy()? {
+                return self.executor.call_method1(py, intern!(py, "run"), (program, inputs))?.extract(py);
+            }
+            let mut results = runner.cast::<Runner>()?.get().launch(py, inputs)?;
+            let needs_witness = program.bind(py).getattr(intern!(py, "needs_witness"))?.is_truthy()?;
+            let own = results.pop_if(|_| needs_witness);
+            let witness = own.as_ref().or(results.first()).ok_or_else(|| invalid("a launch has no result"))?;
+            UNRECORDED.set(Some(self.witnesses.add(witness.bind(py))?));
+            Ok(results)
         })
     }
 
@@ -138,12 +169,19 @@ impl Executor for Core {
     }
 
     fn record_event(&self) -> Option<Event> {
-        Python::try_attach(|py| {
-            let recorded = self.executor.call_method0(py, intern!(py, "record_event"));
-            NEWEST.set(
-                recorded.as_ref().ok().and_then(|number| number.cast_bound::<PyInt>(py).ok()?.extract().ok()),
-            );
-            NEWEST.get().map_or_else(|| event(recorded), |number| self.witnesses.event(number, false))
+        NEWEST.set(UNRECORDED.take());
+        if let Some(number) = NEWEST.get() {
+            return Some(self.witnesses.event(number, false));
+        }
+        Python::try_attach(|py| match self.executor.call_method0(py, intern!(py, "record_event")) {
+            Ok(witness) if !witness.bind(py).is_callable() => match self.witnesses.add(witness.bind(py)) {
+                Ok(number) => {
+                    NEWEST.set(Some(number));
+                    self.witnesses.event(number, false)
+                }
+                Err(error) => event(Err(error)),
+            },
+            query => event(query),
         })
     }
 
@@ -171,14 +209,16 @@ fn raise_among(groups: &[&pg::Group], error: Error) -> PyErr {
 impl Device {
     #[new]
     fn new(py: Python, world: &World, executor: Object) -> PyResult<Self> {
-        let witnesses =
-            Witnesses { object: executor.getattr(py, "witnesses")?, succeeded: AtomicU64::new(0) };
-        DeviceRoute::new(
-            &world.inner,
-            Core { executor, witnesses: Arc::new(witnesses), transfers: OnceLock::new() },
-        )
-        .map(Self)
-        .map_err(raise)
+        let object = executor.getattr(py, "witnesses")?;
+        let (append, [added, succeeded]) = (object.getattr(py, "add")?, [0; 2].map(AtomicU64::new));
+        let core = Core {
+            state: py.import("tpu_dist._regions")?.getattr("state")?.unbind(),
+            eager_mode: (executor.getattr(py, "get_mode")?, executor.getattr(py, "tracing_mode")?.extract(py)?),
+            executor,
+            witnesses: Arc::new(Witnesses { object, append, added, succeeded }),
+            transfers: OnceLock::new(),
+        };
+        DeviceRoute::new(&world.inner, core).map(Self).map_err(raise)
     }
 
     /// Calls `start` under the group's watch. That starts the core's runtime, and gives its transfers if it has any.

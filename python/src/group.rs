@@ -55,29 +55,17 @@ impl Group {
         };
         Ok((!operands.will_wait).then(|| Work::new(&self.0, work, None, true)))
     }
-}
 
-#[pymethods]
-impl Group {
-    /// Makes a collective, and gives its work unless it has waited. For `tpu` tensors and for a barrier it asks
-    /// `backend`, if there is one, for the device route.
-    fn call(
+    /// Makes a collective, on the device `route` if there is one. It gives its work unless it has waited.
+    pub fn make(
         &self,
-        request: Request,
-        sides: Sides,
-        wait: bool,
-        backend: Option<Bound<PyAny>>,
-        object: Option<Py<PyAny>>,
+        py: Python,
+        (call, places): (pg::Call, Places),
+        mut operands: Operands,
+        route: Option<(Bound<Device>, Promise)>,
     ) -> PyResult<Option<Work>> {
-        let (py, (call, places)) = (sides.0.py(), tensors::describe(&request, &sides)?);
-        let is_watched = object.is_some();
-        let mut operands = Operands::new(&sides, object, wait);
-        let is_source = call.kind == Kind::Broadcast(self.0.rank());
-        if let Some(backend) = backend.filter(|_| places.is_on_tpu() || call.items.is_empty())
-            && let Some((device, promise)) = backend
-                .call_method1(intern!(py, "device_route"), (&request.0, &sides.0))?
-                .extract::<Option<(_, Promise)>>()?
-        {
+        let (is_source, wait) = (call.kind == Kind::Broadcast(self.0.rank()), operands.will_wait);
+        if let Some((device, promise)) = route {
             // In a region every rank must do the same to its tensors, or their next modules could differ.
             operands.keeps_outputs = is_source && promise.0 != pg::Promise::Lockstep;
             operands.in_region = promise.1;
@@ -85,7 +73,7 @@ impl Group {
             return self.on_device(&device, promise, call, operands);
         }
         operands.keeps_outputs = is_source;
-        match places.memory(!wait)?.filter(|_| !is_watched) {
+        match places.memory(!wait)?.filter(|_| !operands.is_watched()) {
             Some(memory) if wait => self.check_result(py.detach(|| self.0.run(call, memory))).map(|()| None),
             Some(memory) => {
                 let work = self.check_result(py.detach(|| self.0.start(call, memory)))?;
@@ -101,6 +89,29 @@ impl Group {
                 self.staged(py, work, operands)
             }
         }
+    }
+}
+
+#[pymethods]
+impl Group {
+    /// Makes a collective, and gives its work unless it has waited. For `tpu` tensors and for a barrier it asks
+    /// `backend`, if there is one, for the device route.
+    fn call(
+        &self,
+        request: Request,
+        sides: Sides,
+        wait: bool,
+        backend: Option<Bound<PyAny>>,
+        object: Option<Py<PyAny>>,
+    ) -> PyResult<Option<Work>> {
+        let (py, (call, places)) = (sides.0.py(), tensors::describe(&request, &sides)?);
+        let route = match backend.filter(|_| places.is_on_tpu() || call.items.is_empty()) {
+            Some(backend) => {
+                backend.call_method1(intern!(py, "device_route"), (call.kind.name(), &sides.0))?.extract()?
+            }
+            None => None,
+        };
+        self.make(py, (call, places), Operands::new(&sides, object, wait), route)
     }
 
     /// `device` is the world's, if the tensor is on it.

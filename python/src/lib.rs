@@ -3,6 +3,7 @@
 mod check;
 mod device;
 mod errors;
+mod fast_path;
 mod frontend;
 mod group;
 mod joining;
@@ -10,6 +11,7 @@ mod launch;
 mod mesh;
 mod operands;
 mod resting;
+mod runner;
 mod scalars;
 mod settings;
 mod site;
@@ -91,6 +93,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<scalars::ScalarCache>()?;
     module.add_class::<world::World>()?;
     module.add_class::<group::Group>()?;
+    module.add_class::<fast_path::FastPath>()?;
+    module.add_class::<fast_path::Method>()?;
+    module.add_class::<runner::Runner>()?;
     module.add_class::<work::Work>()?;
     module.add_class::<work::Ended>()?;
     module.add_class::<device::Device>()?;

@@ -47,6 +47,10 @@ impl Operands {
         Self { sides, object, shapes: None, keeps_outputs: false, will_wait, in_region: false }
     }
 
+    pub fn is_watched(&self) -> bool {
+        self.object.is_some()
+    }
+
     pub fn note_shapes(&mut self, call: &Call, places: &Places) {
         let shape = |item: &pg::Item| match (&item.input, &item.output) {
             (Tensors::One(shape), Tensors::One(_)) => Some(shape.clone()),
@@ -82,12 +86,15 @@ impl Operands {
         if let Some(object) = &self.object {
             return object.call_method1(py, intern!(py, "unpack"), (results,)).map(drop);
         }
+        // `copy_` would come to the same kernel, through one of ours in Python.
+        static COPY_FROM: PyOnceLock<Object> = PyOnceLock::new();
+        let copy_from = COPY_FROM.import(py, "torch", "_copy_from")?;
         for (output, result) in self.sides.1.bind(py).iter().zip(results) {
             let (shape, mut result) = (output.getattr(intern!(py, "shape"))?, result.into_bound(py));
             if !result.getattr(intern!(py, "shape"))?.eq(&shape)? {
                 result = result.call_method1(intern!(py, "reshape"), (shape,))?;
             }
-            output.getattr(intern!(py, "data"))?.call_method1(intern!(py, "copy_"), (result,))?;
+            copy_from.call1((result, output.getattr(intern!(py, "data"))?))?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyString, PyTuple};
 use tpu_dist_collectives::{DType, GroupRank, ReduceOp, TensorType};
@@ -195,9 +196,26 @@ impl<'py> Places<'py> {
     }
 }
 
-/// `_native.pyi` describes it.
-pub type Request<'py> =
-    (Object<'py>, Option<Object<'py>>, f64, i64, Option<f64>, Option<(Vec<i64>, Vec<i64>)>);
+/// What a call asks for, but for its tensors.
+pub struct Request {
+    pub kind: Kind,
+    pub factor: f64,
+    pub timeout: Option<Duration>,
+    /// Of the input, and of the output.
+    pub splits: Option<(Vec<i64>, Vec<i64>)>,
+}
+
+impl FromPyObject<'_, '_> for Request {
+    type Error = PyErr;
+
+    /// From the tuple that `_native.pyi` describes.
+    fn extract(tuple: Borrowed<PyAny>) -> PyResult<Self> {
+        let (name, op, factor, root, timeout, splits): (PyBackedStr, Option<PyBackedStr>, _, _, Option<f64>, _) =
+            tuple.extract()?;
+        let kind = kind(&name, op.as_deref(), group_rank(root))?;
+        Ok(Self { kind, factor, timeout: timeout.map(seconds), splits })
+    }
+}
 
 pub fn seconds(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
@@ -208,14 +226,12 @@ pub fn group_rank(rank: i64) -> GroupRank {
     GroupRank(i32::try_from(rank).unwrap_or(i32::MAX) as u32)
 }
 
+pub fn reduce_op(name: &str) -> Option<ReduceOp> {
+    ReduceOp::ALL.iter().copied().find(|known| known.name() == name)
+}
+
 fn kind(name: &str, op: Option<&str>, root: GroupRank) -> PyResult<Kind> {
-    let op = || {
-        ReduceOp::ALL
-            .iter()
-            .copied()
-            .find(|known| Some(known.name()) == op)
-            .ok_or_else(|| invalid(format!("{name}: unknown reduce op {op:?}")))
-    };
+    let op = || op.and_then(reduce_op).ok_or_else(|| invalid(format!("{name}: unknown reduce op {op:?}")));
     Ok(match name {
         "all_reduce" => Kind::AllReduce(op()?),
         "reduce" => Kind::Reduce(op()?, root),
@@ -283,11 +299,10 @@ fn item<'py>(
 
 /// Looks at each tensor once.
 pub fn describe<'py>(
-    (name, op, factor, root, timeout, splits): &Request,
+    &Request { kind, factor, timeout, ref splits }: &Request,
     (inputs, outputs): &Sides<'py>,
 ) -> PyResult<(Call, Places<'py>)> {
     let mut places = Places(Vec::with_capacity(2));
-    let kind = kind(name.extract()?, op.as_ref().map(|op| op.extract()).transpose()?, group_rank(*root))?;
     if inputs.len() != outputs.len() {
         return Err(invalid(format!(
             "{}: there are {} inputs and {} outputs",
@@ -305,8 +320,8 @@ pub fn describe<'py>(
         Call {
             kind,
             items,
-            factor: *factor,
-            timeout: timeout.map(seconds),
+            factor,
+            timeout,
             site: site::current(inputs.py()),
         },
         places,

@@ -16,6 +16,7 @@ from tpu_dist import (
     _compat,
     _environment,
     _exit_code,
+    _fast_path,
     _native,
     _patches,
     _threads,
@@ -23,6 +24,7 @@ from tpu_dist import (
 )
 from tpu_dist._compat import NAME
 from tpu_dist._errors import BOUNDED, ArgumentError, CollectiveTimeoutError, DistBackendError
+from tpu_dist._fast_path import unlabelled
 from tpu_dist._operands import Operands, Side, Sides, each
 from tpu_dist._profiling import Span
 from tpu_dist._regions import state
@@ -32,7 +34,6 @@ Request = tuple[str, str | None, float, int, float | None, tuple[list[int], list
 """The collective, its reduce op, the op's factor, the root, the timeout, and the input and output splits."""
 Tensors = list[torch.Tensor]
 _Handle = TypeVar("_Handle", bound=Work | None)
-_OP_NAMES = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _only(tensors: list[Any]) -> list[Any]:
@@ -47,6 +48,7 @@ def _is_even(sides: Sides) -> bool:
 
 
 @_compat.untraced
+@_fast_path.on_backend
 class Backend(C10dBackend):
     def __init__(
         self,
@@ -74,19 +76,23 @@ class Backend(C10dBackend):
         """For `tpu` tensors and for CPU ones."""
         self.label = name
         self.is_default = False
+        self.serves_cpu = self.serves_tpu = False
+        """Its group hands it the calls on that device, and to no wrapper."""
         self.name_in_torch, self._rank = name, rank
         self._options = C10dBackend.Options(NAME, timeout)
-        self._coalesced: list[Work] | None = None
+        self.coalesced: list[Work] | None = None
         _live[self] = world.finishers[self.finish] = None
-        _unlabelled.append(self)
+        unlabelled.append(self)
         if world.spans_job:
             _by_name[name] = self
 
     def prepare(self) -> None:
         # A message about this call may name the other groups too.
-        while _unlabelled:
-            backend = _unlabelled.pop()
-            backend.label = _compat.description_of(backend.name_in_torch)
+        while unlabelled:
+            backend = unlabelled.pop()
+            if (group := _compat.group_named(backend.name_in_torch)) is not None:
+                backend.label = backend.label if group.group_desc in ("", "undefined") else group.group_desc
+                _fast_path.admit(backend, group)
             backend.native.set_label(backend.label)
         if get_ident() != _threads.MAIN:
             _threads.note_caller()
@@ -157,9 +163,9 @@ class Backend(C10dBackend):
         splits: tuple[list[int], list[int]] | None = None,
     ) -> Work | None:
         """As with NCCL, a call with `async_op=False` has no Work."""
-        if _unlabelled or get_ident() != _threads.MAIN:
+        if unlabelled or get_ident() != _threads.MAIN:
             self.prepare()
-        op_name = None if op is None else _OP_NAMES[op.op.value]
+        op_name = None if op is None else _compat.OP_NAMES[op.op.value]
         factor = _compat.premul_factor(op) if op is not None and op_name == "premul_sum" else 1.0
         request = (name, op_name, factor, root, seconds(opts.timeout), splits)
         if _callbacks.unfinished:
@@ -171,7 +177,7 @@ class Backend(C10dBackend):
         if (state.depth or state.tracing is not None) and self.world.spans_job:
             return self._noted(self._fuse(request, (inputs, outputs), not opts.asyncOp))
         work = self.run(request, (inputs, outputs), not opts.asyncOp)
-        return work if self._coalesced is None else self._noted(work)
+        return work if self.coalesced is None else self._noted(work)
 
     def _trace(self, request: Request, sides: Sides, replica_groups: list[list[int]]) -> Work:
         operands, executor = Operands(*sides), self.world.executor
@@ -221,6 +227,10 @@ class Backend(C10dBackend):
             if _backlog.pending:
                 self.backlog.land_all() if name == "barrier" else _backlog.land()
             return None
+        return self.work_of(name, started, sides, earlier)
+
+    def work_of(self, name: str, started: _native.Work, sides: Sides, earlier: _backlog.Call | None = None) -> Work:
+        """`earlier` is a staged call that a wait for this one covers."""
         outputs, orders = list(each(sides[1])), self._orders_of(sides)
         if name == "barrier":
             return Work([started], outputs, earlier, orders=orders, covers=self.backlog)
@@ -230,8 +240,8 @@ class Backend(C10dBackend):
         return Work([started], outputs, call, orders=orders)
 
     def _noted(self, work: _Handle) -> _Handle:
-        if self._coalesced is not None and work is not None:
-            self._coalesced.append(work)
+        if self.coalesced is not None and work is not None:
+            self.coalesced.append(work)
         return work
 
     def _message(self, sending: bool, tensors: Tensors, peer: int | None, tag: int) -> Work:
@@ -250,7 +260,7 @@ class Backend(C10dBackend):
             steps = [step for step in list(_callbacks.unfinished) if not step.orders.isdisjoint(self._orders)]
             _callbacks.wait_for(step for step in steps if _backlog.conflicts(step.uses, tensor, not sending))
         if _backlog.pending:
-            self.backlog.make_way(name, inputs, outputs, in_batch=self._coalesced is not None)
+            self.backlog.make_way(name, inputs, outputs, in_batch=self.coalesced is not None)
         device = self.world.device if self.world.is_started and not tensor.is_cpu else None
         with Span(self.label, len(self.members), name, inputs or [[]], outputs or [[]]) as span:
             started = self.native.message(sending, tensor, peer, tag, span, device)
@@ -347,10 +357,10 @@ class Backend(C10dBackend):
 
     def start_coalescing(self) -> None:
         """torch itself joins the calls that can share a module. The rest only share a Work."""
-        self._coalesced = []
+        self.coalesced = []
 
     def end_coalescing(self) -> Work:
-        works, self._coalesced = self._coalesced or [], None
+        works, self.coalesced = self.coalesced or [], None
         orders = (
             [order for work in works for order in work._orders] if all(work._orders for work in works) else []
         )
@@ -406,11 +416,12 @@ class Backend(C10dBackend):
 
     def _retire(self) -> None:
         _live.pop(self, None)
+        _fast_path.forget(self)
         self.world.finishers.pop(self.finish, None)
         if _by_name.get(self.name_in_torch) is self:
             del _by_name[self.name_in_torch]
-        if self in _unlabelled:
-            _unlabelled.remove(self)
+        if self in unlabelled:
+            unlabelled.remove(self)
         # torch shuts groups down in the order of their names, so the default one need not be the last.
         if not self.world.finishers:
             self.world.close()
@@ -458,7 +469,6 @@ class Backend(C10dBackend):
 _live: dict[Backend, None] = {}
 """Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch 2.15 does not keep the backend alive itself."""
 _by_name: dict[str, Backend] = {}
-_unlabelled: list[Backend] = []
 
 
 def backend_of(group: "str | dist.ProcessGroup") -> Backend | None:

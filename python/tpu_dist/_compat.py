@@ -11,12 +11,13 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
 NAME = "tpu_dist"
+OP_NAMES = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _probe = threading.local()
 _torchs_get_future = dist.Work.get_future
 _Class = TypeVar("_Class", bound=type)
 
 
-def _never_trace(function: Any) -> None:
+def never_trace(function: Any) -> None:
     """Nor what it calls."""
     if hasattr(function, "__code__"):
         skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
@@ -26,7 +27,7 @@ def _never_trace(function: Any) -> None:
 def untraced(cls: _Class) -> _Class:
     """After a graph break at a collective, `torch.compile` would go on to trace the backend's own code."""
     for method in vars(cls).values():
-        _never_trace(method)
+        never_trace(method)
     return cls
 
 
@@ -34,7 +35,7 @@ class Library(torch.library.Library):
     """After a graph break at an operator, `torch.compile` would go on to trace a kernel written in Python."""
 
     def impl(self, name: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        _never_trace(kernel)
+        never_trace(kernel)
         super().impl(name, kernel, *args, **kwargs)
 
 
@@ -114,13 +115,12 @@ def forward_work_methods() -> None:
         _forward_work_method(name)
 
 
-def description_of(group_name: str) -> str:
-    """A group's `group_desc`, which torch sets only after it has made the backend."""
+def group_named(name: str) -> dist.ProcessGroup | None:
+    """torch registers a group, and describes it, only after it has made the backend."""
     try:
-        description = c10d._resolve_process_group(c10d.GroupName(group_name)).group_desc
+        return c10d._resolve_process_group(c10d.GroupName(name))
     except RuntimeError:
-        return group_name
-    return group_name if description in ("", "undefined") else description
+        return None
 
 
 def name_and_size(group: Any, tag: str = "") -> tuple[str, int]:

@@ -55,6 +55,22 @@ class Ended:
     def take(self) -> list[int]: ...
     def wait(self) -> None: ...
 
+class Method:
+    AllReduce: Method
+    Broadcast: Method
+    AllGather: Method
+    ReduceScatter: Method
+    AllToAll: Method
+
+class FastPath:
+    calls: int
+    def __init__(self, names: object) -> None: ...
+    def call(self, backend: _Backend, method: Method, args: tuple[Any, ...], is_dispatched: bool) -> Any: ...
+
+class Runner:
+    def __init__(self, run: object, layouts: list[Any], is_materialized: object, layout_of: object) -> None: ...
+    def launch(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]: ...
+
 class Group:
     def call(
         self,

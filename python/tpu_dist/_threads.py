@@ -51,6 +51,11 @@ def acting() -> threading.Thread:
     return threading.current_thread() if torch._C._current_graph_task_id() == -1 else threading.main_thread()
 
 
+def is_in_main_backward() -> bool:
+    """Whether this is autograd's thread, in a program whose calls all come from the main one."""
+    return torch._C._current_graph_task_id() != -1 and not _deputies and not _others
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(MAIN or 0)
 

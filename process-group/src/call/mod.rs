@@ -1,16 +1,18 @@
 //! A collective as one rank asks for it: its checks, and what the other ranks must agree with.
 
+pub mod known;
 pub mod packing;
 pub mod splits;
 pub mod uneven;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tpu_dist_collectives::{DType, GroupRank, ReduceOp};
 
+use crate::call::packing::Packing;
 use crate::error::{Error, Result};
 
 /// An operation of `torch.distributed`, with its reduction and its root.
@@ -91,7 +93,7 @@ impl Kind {
 }
 
 /// The shapes of what a member gives, or gets.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Tensors {
     /// One tensor. Where each member has a part, the parts are equal and consecutive.
     One(Vec<usize>),
@@ -166,7 +168,7 @@ impl fmt::Display for Tensors {
 }
 
 /// One input and its output. A coalesced call has several.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Item {
     /// The element type of both.
     pub dtype: DType,
@@ -229,6 +231,10 @@ pub(crate) struct Checked {
     pub on_device: bool,
     /// Equal on members whose calls agree, as far as that can be known without their sizes.
     pub digest: u128,
+    /// As [`Packing::fixed`].
+    packing: OnceLock<Packing>,
+    /// What a flight record keeps of it, if it has many parts.
+    pub text: OnceLock<Arc<str>>,
 }
 
 /// Collects bytes for [`digest`].
@@ -300,9 +306,14 @@ impl Checked {
             Ok(Counts { given, taken })
         };
         let counts = call.items.iter().map(check).collect::<Result<_>>()?;
-        let mut checked = Self { call, counts, on_device, digest: 0 };
+        let mut checked = Self { call, counts, on_device, digest: 0, packing: OnceLock::new(), text: OnceLock::new() };
         checked.digest = digest(&checked);
         Ok(checked)
+    }
+
+    /// How many parts it gives and takes, in all.
+    pub fn parts(&self) -> usize {
+        self.counts.iter().map(|counts| counts.given.len() + counts.taken.len()).sum()
     }
 
     /// The side of `item` that holds this member's part alone, then the other.

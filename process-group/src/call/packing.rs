@@ -1,5 +1,7 @@
 //! Fits a call into a module that is the same on every rank.
 
+use std::sync::Arc;
+
 use tpu_dist_collectives::{Collective, Op, TensorType};
 
 use crate::call::Checked;
@@ -37,7 +39,8 @@ pub struct Packing {
     /// The operation on the device.
     pub op: Op,
     /// The parameters.
-    pub slots: Vec<Slot>,
+    pub slots: Arc<[Slot]>,
+    digest: u128,
 }
 
 fn op(kind: Kind) -> Op {
@@ -53,6 +56,17 @@ fn op(kind: Kind) -> Op {
 }
 
 impl Packing {
+    pub(crate) fn of_slots(op: Op, slots: impl IntoIterator<Item = Slot>) -> Self {
+        let slots: Arc<[Slot]> = slots.into_iter().collect();
+        let digest = crate::call::digest((op, slots.iter().map(|slot| &slot.ty).collect::<Vec<_>>()));
+        Self { op, slots, digest }
+    }
+
+    /// Of a call that needs no other member's sizes. It is made once.
+    pub(crate) fn fixed(checked: &Checked, size: usize) -> Self {
+        checked.packing.get_or_init(|| Self::new(checked, size, None)).clone()
+    }
+
     /// `layout` gives an item's shape for one part, and the width if that is padded.
     fn build(checked: &Checked, size: usize, layout: impl Fn(usize) -> (Vec<usize>, Option<usize>)) -> Self {
         let op = op(checked.call.kind);
@@ -71,7 +85,7 @@ impl Packing {
             }
         };
         let slots = checked.call.items.iter().zip(&checked.counts).enumerate().map(slot);
-        Self { op, slots: slots.filter(|slot| slot.ty.count() > 0).collect() }
+        Self::of_slots(op, slots.filter(|slot| slot.ty.count() > 0))
     }
 
     pub(crate) fn new(checked: &Checked, size: usize, splits: Option<Splits>) -> Self {
@@ -122,7 +136,7 @@ impl Packing {
 
     /// Equal where the modules are.
     pub(crate) fn digest(&self) -> u128 {
-        crate::call::digest((self.op, self.slots.iter().map(|slot| &slot.ty).collect::<Vec<_>>()))
+        self.digest
     }
 
     /// What is lowered.

@@ -46,7 +46,7 @@ impl Ragged {
     }
 
     fn packing(&self, checked: &Checked) -> Packing {
-        Packing { op: Op::AllToAll, slots: vec![Slot::joined(checked, 0, self.ty(checked))] }
+        Packing::of_slots(Op::AllToAll, [Slot::joined(checked, 0, self.ty(checked))])
     }
 
     /// The module's four tables, each with its type.
@@ -91,7 +91,7 @@ impl Fit {
             owes_splits: false,
         };
         if !checked.call.kind.is_ragged() {
-            return Ok(fixed(Packing::new(checked, size, None)));
+            return Ok(fixed(Packing::fixed(checked, size)));
         }
         // Under NCCL a member may give no sizes where another gives unequal ones. Only a promise rules that out.
         if let Some(packing) =

@@ -133,7 +133,7 @@ impl<E: Executor> DeviceRoute<E> {
         operands: &dyn Operands<E::Buffer>,
     ) -> Result<Plan<'a, E>> {
         let (device, is_barrier) = (&group.device, call.kind == Kind::Barrier);
-        let checked = Arc::new(Checked::new(call, device.me, device.size(), !is_barrier)?);
+        let checked = device.known.check(call, !is_barrier)?;
         let mut turn = self.world.turn(device)?;
         let started = Started::collective(&self.world, device, &checked, Route::Undecided)?;
         USES_DEVICE.set(true);
@@ -188,7 +188,7 @@ impl<E: Executor> DeviceRoute<E> {
                 let (splits, _) = exchange_splits(started, checked)?;
                 (Packing::new(checked, group.size(), Some(splits)), splits.row)
             }
-            None => (Packing::new(checked, group.size(), None), 1),
+            None => (Packing::fixed(checked, group.size()), 1),
         };
         let detour = if reason == RETIRED { Detour::Host(reason) } else { Detour::Ring(reason) };
         let is_one_module = self.courier.core()?.compiles_for_subgroups();

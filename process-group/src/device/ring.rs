@@ -55,7 +55,7 @@ impl RingLayout {
             (0..checked.counts.len()).map(|item| Uneven::new(checked, item, row, size)).collect();
         let slots =
             uneven.iter().enumerate().map(|(item, parts)| Slot::joined(checked, item, parts.input.clone()));
-        Some(Self { packing: Packing { op: padded.op, slots: slots.collect() }, uneven: Some(uneven) })
+        Some(Self { packing: Packing::of_slots(padded.op, slots), uneven: Some(uneven) })
     }
 }
 

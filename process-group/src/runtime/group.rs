@@ -9,7 +9,7 @@ use tpu_dist_collectives::{GroupRank, WorldRank};
 use tpu_dist_fabric::TICK;
 
 use crate::backoff::{answer_time, pause};
-use crate::call::{Call, Checked, Item, Kind, count};
+use crate::call::{Call, Item, Kind, count};
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Cause, Departure};
 use crate::runtime::barrier::{Earlier, flush_messages};
@@ -159,7 +159,7 @@ impl Group {
     }
 
     fn issue(&self, call: Call, memory: Memory, wait: bool) -> Result<Work> {
-        let checked = Arc::new(Checked::new(call, self.host.me, self.host.size(), false)?);
+        let checked = self.host.known.check(call, false)?;
         if !memory.suits(&checked) {
             return Err(Error::Invalid("the memory does not have an address for each tensor".into()));
         }

@@ -45,11 +45,10 @@ impl What {
     /// The same, in a size that does not grow with the group.
     fn compact(self) -> Self {
         let Self::Collective(checked) = &self else { return self };
-        let parts: usize = checked.counts.iter().map(|counts| counts.given.len() + counts.taken.len()).sum();
-        if parts <= MAX_KEPT_PARTS {
+        if checked.parts() <= MAX_KEPT_PARTS {
             return self;
         }
-        let text = clipped(checked, MAX_CALL_BYTES).into();
+        let text = checked.text.get_or_init(|| clipped(checked, MAX_CALL_BYTES).into()).clone();
         Self::Other { text, site: checked.call.site.clone(), digest: checked.digest }
     }
 }

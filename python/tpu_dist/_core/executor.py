@@ -13,9 +13,8 @@ import torch
 
 from tpu_dist._core import deferred, events, seams, witnesses
 from tpu_dist._errors import DistBackendError
-from tpu_dist._native import lower_copy
+from tpu_dist._native import Runner, lower_copy
 from tpu_dist._regions import guard, open_in, state
-from tpu_dist._tensors import fresh_copy
 
 _KERNEL = "tpu_dist_collective"
 _finished = False
@@ -51,7 +50,8 @@ def custom_layout(tensor: torch.Tensor) -> Any:
 class Program:
     def __init__(self, text: str, outputs: list[tuple[str, list[int]]]) -> None:
         self._text, self._outputs = text, outputs
-        self._runner: Any = None
+        self.runner: Runner | None = None
+        """From the first launch on. The extension then launches it itself."""
         dtype, shape = outputs[0]
         self.needs_witness = math.prod(shape) * getattr(torch, dtype).itemsize > witnesses.MOST_BYTES
 
@@ -73,7 +73,7 @@ class Program:
             )
         )
 
-    def _compile(self, inputs: list[torch.Tensor]) -> Any:
+    def _compile(self, inputs: list[torch.Tensor]) -> Runner:
         """Only a traced graph goes through the core's caches, which ranks share and restarts keep."""
         seams.modes._push_eager_mode(seams.modes.INTERNAL_COMPILE_FX_GRAPH)
         try:
@@ -85,17 +85,17 @@ class Program:
             compiled = seams.mlir.traverse_and_compile(results, parameters, module_name=name)
         finally:
             seams.modes._pop_eager_mode()
-        return seams.mlir.make_compiled_runner(compiled.executable)
+        layouts = [_default_layout(tensor.dtype, tensor.shape) for tensor in inputs]
+        return Runner(seams.mlir.make_compiled_runner(compiled.executable), layouts, *_layout_questions())
 
     def launch(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """The module alone. Nothing of the rank's own can be folded into it, whatever the eager mode.
 
         If it needs a witness, that is its last result.
         """
-        if self._runner is None:
-            self._runner = self._compile(inputs)
-        # PJRT checks only an argument's size, so the module would take another layout for its own.
-        return list(self._runner([fresh_copy(each) if custom_layout(each) else each for each in inputs]))
+        if self.runner is None:
+            self.runner = self._compile(inputs)
+        return self.runner.launch(inputs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -155,10 +155,7 @@ class Executor:
         self._size, self._device_ids = size, device_ids
         self._latest = events.Event(None)
         self.witnesses = witnesses.Witnesses()
-        self._get_mode, self._tracing_mode = (
-            seams.modes._get_eager_mode,
-            seams.modes.INTERNAL_COMPILE_FX_GRAPH,
-        )
+        self.get_mode, self.tracing_mode = seams.modes._get_eager_mode, seams.modes.INTERNAL_COMPILE_FX_GRAPH
 
     def position(self) -> int:
         ids, size = list(seams.distributed.all_global_device_ids()), self._size
@@ -185,11 +182,11 @@ class Executor:
         _newest.witness = results.pop() if program.needs_witness else results[0]
         return results
 
-    def record_event(self) -> int | Callable[[], bool]:
-        """The number of the witness of this thread's newest launch, or else a test for all work so far."""
+    def record_event(self) -> torch.Tensor | Callable[[], bool]:
+        """The witness of this thread's newest launch, or else a test for all work so far."""
         witness, _newest.witness = _newest.witness, None
         if witness is not None:
-            return self.witnesses.add(witness)
+            return witness
         if deferred.region.launches:
             _newest.event = deferred.region.launches[-1][0]
             return _newest.event.query
@@ -212,7 +209,7 @@ class Executor:
         return has_finished
 
     def refuse_tracing(self, name: str) -> None:
-        if self._get_mode() == self._tracing_mode:
+        if self.get_mode() == self.tracing_mode:
             raise DistBackendError(
                 f"{name} is called in the body of a compiled loop or branch, or in a graph that "
                 "torch.compile did not make, where it cannot be checked or split off. Call it in the "

@@ -41,7 +41,9 @@ class _Waiter:
 class Witnesses:
     def __init__(self) -> None:
         self._pending: collections.deque[torch.Tensor] = collections.deque()
-        self._added = self._finished = 0
+        self.add = self._pending.append
+        """Takes the next launch's witness. The extension calls it, and numbers the launches from 0."""
+        self._finished = 0
         self._failures: dict[int, RuntimeError] = {}
         self._sweeper, self._scout = _Waiter(), _Waiter()
         self._changed = threading.Condition()
@@ -54,11 +56,9 @@ class Witnesses:
             thread.start()
         _open.add(self)
 
-    def add(self, witness: torch.Tensor) -> int:
-        """Gives the launch's number. The launch order keeps callers apart."""
-        self._pending.append(witness)
-        self._added += 1
-        return self._added - 1
+    @property
+    def _added(self) -> int:
+        return self._finished + len(self._pending)
 
     def query(self, number: int, is_awaited: bool) -> tuple[bool, int]:
         """Whether this launch has finished, and how many have succeeded. It raises if this one has failed."""

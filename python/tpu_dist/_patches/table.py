@@ -462,6 +462,13 @@ TABLE = (
         "_patches.groups:record_once",
     ),
     Patch(
+        "ProcessGroup's collectives and hooks",
+        "The dispatcher and its way back into Python would take most of a small call",
+        _TORCH,
+        FIRST_GROUP,
+        "_fast_path:on_groups",
+    ),
+    Patch(
         "ProcessGroup.split_group",
         "It crashes on a rank outside the new group",
         "torch 2.15",
