@@ -49,6 +49,7 @@ pub use policy::routes::{Promise, Retry};
 pub use runtime::group::Group;
 pub use runtime::host::Memory;
 pub use runtime::messages::Message;
+pub use runtime::prepared::Prepared;
 pub use runtime::work::Work;
 pub use runtime::world::{World, drain_or_exit};
 pub use settings::{Frontend, Handshake, Settings, Subgroups, TransferSizes};

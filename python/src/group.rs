@@ -5,17 +5,23 @@ use std::sync::Arc;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use tpu_dist_process_group::{self as pg, Kind, Message, Outcome};
+use tpu_dist_process_group::{self as pg, DeviceRoute, Kind, Message, Outcome, Prepared};
 
-use crate::device::{Device, Promise};
+use crate::device::{Core, Device, Promise};
 use crate::errors::{raise, raise_in};
-use crate::operands::{Operands, deliver};
+use crate::operands::{Operands, Shapes, deliver};
 use crate::site;
 use crate::tensors::{self, Places, Request, Sides, group_rank, seconds};
 use crate::work::Work;
 
 #[pyclass(frozen)]
 pub struct Group(pub Arc<pg::Group>);
+
+/// Where a call is made.
+pub enum Target<'a, 'py> {
+    Device(&'a Device, Promise, Option<Arc<Shapes>>),
+    Host(Places<'py>),
+}
 
 impl Group {
     fn check_result<T>(&self, result: pg::Result<T>) -> PyResult<T> {
@@ -34,14 +40,14 @@ impl Group {
 
     fn on_device(
         &self,
-        device: &Bound<Device>,
+        py: Python,
+        route: &DeviceRoute<Core>,
         promise: Promise,
-        call: pg::Call,
+        prepared: &Prepared,
         mut operands: Operands,
     ) -> PyResult<Option<Work>> {
-        let (py, route, factor, has_tensors) =
-            (device.py(), &device.get().0, call.factor, !call.items.is_empty());
-        let plan = self.check_result(py.detach(|| route.plan(&self.0, call, promise.0, &operands)))?;
+        let (factor, has_tensors) = (prepared.call().factor, !prepared.call().items.is_empty());
+        let plan = self.check_result(py.detach(|| route.plan(&self.0, prepared, promise.0, &operands)))?;
         let outcome = if plan.may_block() {
             py.detach(|| plan.carry_out(&mut operands))
         } else {
@@ -56,38 +62,33 @@ impl Group {
         Ok((!operands.will_wait).then(|| Work::new(&self.0, work, None, true)))
     }
 
-    /// Makes a collective, on the device `route` if there is one. It gives its work unless it has waited.
+    /// Makes a collective, and gives its work unless it has waited.
     pub fn make(
         &self,
         py: Python,
-        (call, places): (pg::Call, Places),
+        prepared: &Prepared,
+        target: Target,
         mut operands: Operands,
-        route: Option<(Bound<Device>, Promise)>,
     ) -> PyResult<Option<Work>> {
-        let (is_source, wait) = (call.kind == Kind::Broadcast(self.0.rank()), operands.will_wait);
-        if let Some((device, promise)) = route {
-            // In a region every rank must do the same to its tensors, or their next modules could differ.
-            operands.keeps_outputs = is_source && promise.0 != pg::Promise::Lockstep;
-            operands.in_region = promise.1;
-            operands.note_shapes(&call, &places);
-            return self.on_device(&device, promise, call, operands);
-        }
+        let (is_source, wait) = (prepared.call().kind == Kind::Broadcast(self.0.rank()), operands.will_wait);
+        let places = match target {
+            Target::Device(device, promise, shapes) => {
+                // In a region every rank must do the same to its tensors, or their next modules could differ.
+                operands.keeps_outputs = is_source && promise.0 != pg::Promise::Lockstep;
+                (operands.in_region, operands.shapes) = (promise.1, shapes);
+                return self.on_device(py, &device.0, promise, prepared, operands);
+            }
+            Target::Host(places) => places,
+        };
         operands.keeps_outputs = is_source;
-        match places.memory(!wait)?.filter(|_| !operands.is_watched()) {
-            Some(memory) if wait => self.check_result(py.detach(|| self.0.run(call, memory))).map(|()| None),
-            Some(memory) => {
-                let work = self.check_result(py.detach(|| self.0.start(call, memory)))?;
-                Ok(Some(Work::new(&self.0, Some(work), None, false)))
-            }
-            None => {
-                let memory = operands.staged(py)?;
-                if wait {
-                    self.check_result(py.detach(|| self.0.run(call, memory)))?;
-                    return operands.object(py)?.call_method0("unstage").map(|_| None);
-                }
-                let work = self.check_result(py.detach(|| self.0.start(call, memory)))?;
-                self.staged(py, work, operands)
-            }
+        let (memory, is_staged) = match places.memory(!wait)?.filter(|_| !operands.is_watched()) {
+            Some(memory) => (memory, false),
+            None => (operands.staged(py)?, true),
+        };
+        let work = self.check_result(py.detach(|| self.0.issue(prepared, memory, wait)))?;
+        match is_staged {
+            true => self.staged(py, work, operands),
+            false => Ok((!wait).then(|| Work::new(&self.0, Some(work), None, false))),
         }
     }
 }
@@ -105,13 +106,20 @@ impl Group {
         object: Option<Py<PyAny>>,
     ) -> PyResult<Option<Work>> {
         let (py, (call, places)) = (sides.0.py(), tensors::describe(&request, &sides)?);
-        let route = match backend.filter(|_| places.is_on_tpu() || call.items.is_empty()) {
+        let route: Option<(Bound<Device>, Promise)> = match backend.filter(|_| places.is_on_tpu() || call.items.is_empty()) {
             Some(backend) => {
                 backend.call_method1(intern!(py, "device_route"), (call.kind.name(), &sides.0))?.extract()?
             }
             None => None,
         };
-        self.make(py, (call, places), Operands::new(&sides, object, wait), route)
+        let (prepared, target) = match &route {
+            Some((device, promise)) => {
+                let target = Target::Device(device.get(), *promise, Shapes::of(&call, &places));
+                (self.0.prepare_on_device(call), target)
+            }
+            None => (self.0.prepare(call), Target::Host(places)),
+        };
+        self.make(py, &self.check_result(prepared)?, target, Operands::new(&sides, object, wait))
     }
 
     /// `device` is the world's, if the tensor is on it.

@@ -93,8 +93,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<scalars::ScalarCache>()?;
     module.add_class::<world::World>()?;
     module.add_class::<group::Group>()?;
-    module.add_class::<fast_path::FastPath>()?;
-    module.add_class::<fast_path::Method>()?;
     module.add_class::<runner::Runner>()?;
     module.add_class::<work::Work>()?;
     module.add_class::<work::Ended>()?;
@@ -102,6 +100,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<device::Graph>()?;
     module.add_class::<device::Ragged>()?;
     module.add_class::<device::Permutation>()?;
+    fast_path::register(module)?;
     joining::register(module)?;
     settings::register(module)?;
     launch::register(module)?;

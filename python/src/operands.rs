@@ -1,5 +1,7 @@
 //! A call's tensors, handed over for its route. The usual ones go as they are; `tpu_dist._operands` lays out the rest.
 
+use std::sync::{Arc, OnceLock};
+
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -28,12 +30,29 @@ pub fn deliver(object: Object) -> impl FnOnce(Vec<Object>) + Send {
     |results| _ = python(move |py| object.setattr(py, intern!(py, "delivered"), results))
 }
 
+/// Of a call whose every tensor can be a module's parameter or result.
+pub struct Shapes {
+    inputs: Vec<Vec<usize>>,
+    /// Whether a module that takes those gives the outputs' shapes, once one has run.
+    results_fit: OnceLock<bool>,
+}
+
+impl Shapes {
+    pub fn of(call: &Call, places: &Places) -> Option<Arc<Self>> {
+        let shape = |item: &pg::Item| match (&item.input, &item.output) {
+            (Tensors::One(shape), Tensors::One(_)) => Some(shape.clone()),
+            _ => None,
+        };
+        let inputs = call.items.iter().map(shape).collect::<Option<_>>().filter(|_| places.are_parameters())?;
+        Some(Arc::new(Self { inputs, results_fit: OnceLock::new() }))
+    }
+}
+
 pub struct Operands {
     sides: (Py<PyList>, Py<PyList>),
     /// A `tpu_dist._operands.Operands`, once one is needed.
     object: Option<Object>,
-    /// The inputs' shapes, if every tensor can be a module's parameter or result.
-    shapes: Option<Vec<Vec<usize>>>,
+    pub shapes: Option<Arc<Shapes>>,
     /// The outputs need no writing.
     pub keeps_outputs: bool,
     pub will_wait: bool,
@@ -49,16 +68,6 @@ impl Operands {
 
     pub fn is_watched(&self) -> bool {
         self.object.is_some()
-    }
-
-    pub fn note_shapes(&mut self, call: &Call, places: &Places) {
-        let shape = |item: &pg::Item| match (&item.input, &item.output) {
-            (Tensors::One(shape), Tensors::One(_)) => Some(shape.clone()),
-            _ => None,
-        };
-        if self.object.is_none() && places.are_parameters() {
-            self.shapes = call.items.iter().map(shape).collect();
-        }
     }
 
     pub fn object<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -89,12 +98,20 @@ impl Operands {
         // `copy_` would come to the same kernel, through one of ours in Python.
         static COPY_FROM: PyOnceLock<Object> = PyOnceLock::new();
         let copy_from = COPY_FROM.import(py, "torch", "_copy_from")?;
+        let known = self.shapes.as_ref().map(|shapes| &shapes.results_fit);
+        let (is_known_to_fit, mut fits) = (known.and_then(OnceLock::get) == Some(&true), true);
         for (output, result) in self.sides.1.bind(py).iter().zip(results) {
-            let (shape, mut result) = (output.getattr(intern!(py, "shape"))?, result.into_bound(py));
-            if !result.getattr(intern!(py, "shape"))?.eq(&shape)? {
-                result = result.call_method1(intern!(py, "reshape"), (shape,))?;
+            let mut result = result.into_bound(py);
+            if !is_known_to_fit
+                && let shape = output.getattr(intern!(py, "shape"))?
+                && result.getattr(intern!(py, "shape"))?.ne(&shape)?
+            {
+                (result, fits) = (result.call_method1(intern!(py, "reshape"), (shape,))?, false);
             }
             copy_from.call1((result, output.getattr(intern!(py, "data"))?))?;
+        }
+        if let Some(known) = known {
+            let _ = known.set(fits);
         }
         Ok(())
     }
@@ -102,10 +119,10 @@ impl Operands {
 
 impl pg::Operands<Object> for Operands {
     fn pack(&mut self, packing: &Packing) -> pg::Result<Vec<Object>> {
-        let fits = self.shapes.as_ref().is_some_and(|shapes| {
+        let fits = self.shapes.as_deref().filter(|_| self.object.is_none()).is_some_and(|Shapes { inputs, .. }| {
             let is_plain =
                 |(slot, shape): (&pg::Slot, &Vec<usize>)| slot.width.is_none() && slot.ty.shape == *shape;
-            packing.slots.len() == shapes.len() && packing.slots.iter().zip(shapes).all(is_plain)
+            packing.slots.len() == inputs.len() && packing.slots.iter().zip(inputs).all(is_plain)
         });
         python(|py| match fits {
             true => Ok(self.sides.0.bind(py).iter().map(Bound::unbind).collect()),

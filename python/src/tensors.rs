@@ -62,7 +62,7 @@ fn storage<'py>(tensor: &Object<'py>) -> PyResult<Object<'py>> {
     tensor.call_method0(intern!(tensor.py(), "untyped_storage"))
 }
 
-fn storage_bytes(tensor: &Object) -> PyResult<usize> {
+pub fn storage_bytes(tensor: &Object) -> PyResult<usize> {
     storage(tensor)?.call_method0(intern!(tensor.py(), "nbytes"))?.extract()
 }
 
@@ -76,6 +76,14 @@ fn fills(tensor: &Object, storage_bytes: usize) -> PyResult<bool> {
 #[pyfunction]
 pub fn is_whole(tensor: &Object) -> PyResult<bool> {
     fills(tensor, storage_bytes(tensor)?)
+}
+
+/// torch lets an inference tensor be written only in inference mode.
+pub fn is_writable(tensor: &Object) -> PyResult<bool> {
+    static IS_ENABLED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = tensor.py();
+    Ok(!says(tensor, intern!(py, "is_inference"))?
+        || IS_ENABLED.import(py, "torch", "is_inference_mode_enabled")?.call0()?.is_truthy()?)
 }
 
 fn address(tensor: &Object) -> PyResult<Option<usize>> {
@@ -127,7 +135,7 @@ fn place(tensor: &Object, is_complex: bool) -> PyResult<Place> {
     Ok(Place::Tpu(
         !is_complex
             && fills(tensor, bytes)?
-            && !says(tensor, intern!(py, "is_inference"))?
+            && is_writable(tensor)?
             && !tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?,
     ))
 }
@@ -172,6 +180,15 @@ impl<'py> Places<'py> {
             each(&side, |tensor| places.add(tensor).map(drop))?;
         }
         Ok(places)
+    }
+
+    /// Of single tensors that are known to be contiguous in host memory.
+    pub fn of_contiguous((inputs, outputs): &Sides<'py>) -> PyResult<Self> {
+        let place = |tensor: Object<'py>| {
+            let address = tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()?;
+            Ok((tensor, Place::Cpu(Some(address))))
+        };
+        inputs.iter().zip(outputs).flat_map(<[Object; 2]>::from).map(place).collect::<PyResult<_>>().map(Self)
     }
 
     /// A call with no tensors is on neither device.

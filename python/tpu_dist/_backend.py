@@ -64,6 +64,7 @@ class Backend(C10dBackend):
         self.world, self.members = world, members
         self.origin = origin or world.shrunk_as + name
         self.native = world.native.group(name if origin else self.origin, members, timeout.total_seconds())
+        self.plans = _native.Plans(self.native)
         if world.shrunk_as:
             self.native.mark_shrunk([])
         self.first_store: dist.Store | None = None

@@ -1,54 +1,75 @@
-"""Has torch's methods offer each call to the extension's fast path first, which takes it or declines."""
+"""Puts the extension's fast path before torch's collectives. It takes a call, or else makes it as before."""
 
 import functools
+import inspect
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
+from torch.distributed import distributed_c10d
 
-from tpu_dist import _backlog, _callbacks, _compat, _threads
-from tpu_dist._native import FastPath, Method
+from tpu_dist import _backlog, _callbacks, _compat, _native, _threads
 from tpu_dist._regions import state
 
 if TYPE_CHECKING:
     from tpu_dist._backend import Backend
 
 _METHODS = {
-    "allreduce": Method.AllReduce,
-    "allreduce_coalesced": Method.AllReduce,
-    "broadcast": Method.Broadcast,
-    "all_gather_single": Method.AllGather,
-    "all_gather_single_coalesced": Method.AllGather,
-    "reduce_scatter_single": Method.ReduceScatter,
-    "reduce_scatter_single_coalesced": Method.ReduceScatter,
-    "all_to_all_single": Method.AllToAll,
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce",
+    "broadcast": "broadcast",
+    "all_gather_single": "all_gather",
+    "all_gather_single_coalesced": "all_gather",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_single_coalesced": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
 }
+_FUNCTIONS = {
+    "all_reduce": ("allreduce", "tensor op"),
+    "all_gather_single": ("all_gather_single", "output_tensor input_tensor"),
+    "reduce_scatter_single": ("reduce_scatter_single", "output input op"),
+    "all_to_all_single": ("all_to_all_single", "output input output_split_sizes input_split_sizes"),
+}
+"""The method that each calls, and its parameters before `group` and `async_op`."""
+_OP_NAMES = [_compat.OP_NAMES.get(value) for value in range(max(_compat.OP_NAMES) + 1)]
+_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
 
 unlabelled: list["Backend"] = []
 """The backends whose groups torch may have yet to describe."""
 _backends: dict[dist.ProcessGroup, "Backend"] = {}
 """For the groups whose calls need not go through the dispatcher."""
 _hooked: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
-_usual_keys = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
 
-path = FastPath(
+
+def _make_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    guards: Any = TensorGuards
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+def _includes_other_keys() -> bool:
+    """Every transform and tracer includes a dispatch key for its thread."""
+    return bool((torch._C._dispatch_tls_local_include_set() - _USUAL_KEYS).raw_repr())
+
+
+for _function in (_make_guard, _includes_other_keys, _threads.is_in_main_backward):
+    _compat.never_trace(_function)
+
+path = _native.FastPath(
     types.SimpleNamespace(
         tensor_types=[torch.Tensor, torch.nn.Parameter],
-        reduce_ops=[_compat.OP_NAMES.get(value) for value in range(max(_compat.OP_NAMES) + 1)],
-        no_timeout=timedelta(0),
-        included_keys=torch._C._dispatch_tls_local_include_set,
-        usual_keys=_usual_keys.raw_repr(),
-        profiler=profiler,
+        make_guard=_make_guard,
+        count_dispatch_modes=torch._C._len_torch_dispatch_stack,
+        includes_other_keys=_includes_other_keys,
         registers_work=c10d._allow_inflight_collective_as_graph_input,
-        thread_id=threading.get_ident,
+        profiler=profiler,
         main_thread=_threads.MAIN,
         is_in_backward=_threads.is_in_main_backward,
         state=state,
@@ -73,30 +94,19 @@ def forget(backend: "Backend") -> None:
         _backends.pop(group, None)
 
 
-def _before_dispatcher(torchs: Callable[..., Any], method: Method) -> Callable[..., Any]:
-    @functools.wraps(torchs)
-    def offer(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-        backend = _backends.get(group)
-        if backend is None or kwargs or (made := path.call(backend, method, args, False)) is NotImplemented:
-            return torchs(group, *args, **kwargs)
-        return made
+def _as_override(method: _native.Method) -> Callable[..., Any]:
+    """pybind11 takes only a Python function for an override."""
 
-    _compat.never_trace(offer)
-    return offer
-
-
-def _after_dispatcher(general: Callable[..., Any], method: Method) -> Callable[..., Any]:
     def offer(backend: "Backend", *args: Any) -> Any:
-        made = path.call(backend, method, args, True)
-        return general(backend, *args) if made is NotImplemented else made
+        return method(backend, *args)
 
     return offer
 
 
 def on_backend(cls: type["Backend"]) -> type["Backend"]:
     """For the callers in C++, such as DDP's reducer and the functional collectives."""
-    for name, method in _METHODS.items():
-        setattr(cls, name, _after_dispatcher(getattr(cls, name), method))
+    for name, collective in _METHODS.items():
+        setattr(cls, name, _as_override(_native.Method(path, collective, getattr(cls, name), None, _OP_NAMES)))
     return cls
 
 
@@ -118,5 +128,37 @@ def on_groups() -> None:
         setattr(dist.ProcessGroup, name, _noting_hook(getattr(dist.ProcessGroup, name)))
     for hook in (c10d.FlightRecorderHook, c10d.NanCheckHook):
         hook.attach = staticmethod(_noting_hook(hook.attach))  # type: ignore[method-assign]
-    for name, method in _METHODS.items():
-        setattr(dist.ProcessGroup, name, _before_dispatcher(getattr(dist.ProcessGroup, name), method))
+    # pybind11's, which binds any callable to its instance.
+    as_method = type(vars(dist.ProcessGroup)["allreduce"])
+    for name, collective in _METHODS.items():
+        torchs = getattr(dist.ProcessGroup, name)
+        ours = _native.Method(path, collective, torchs, _backends, _OP_NAMES)
+        setattr(dist.ProcessGroup, name, as_method(functools.update_wrapper(ours, torchs)))
+
+
+def on_functions() -> None:
+    """Each is a wrapper that logs errors, around its body. Programs have imported the wrapper by now, and
+    `torch.compile` knows it by its identity, so it stays and gets another body."""
+    world = distributed_c10d._world
+    members = dist.ReduceOp.RedOpType.__members__.keys() - {"PREMUL_SUM"}
+    for name, (method, own) in _FUNCTIONS.items():
+        wrapper, parameters = getattr(distributed_c10d, name), [*own.split(), "group", "async_op"]
+        body = wrapper.__wrapped__
+        (cell,) = (cell for cell in wrapper.__closure__ if cell.cell_contents is body)
+        if list(inspect.signature(body).parameters) != parameters:
+            raise TypeError(f"{name} has other parameters than {', '.join(parameters)}")
+        if not isinstance(getattr(dist.ProcessGroup, method), _native.Method):
+            raise TypeError(f"ProcessGroup.{method} has no fast path")
+        around = types.SimpleNamespace(
+            parameters=list(map(sys.intern, parameters)),
+            globals=vars(distributed_c10d),
+            world=world,
+            coalescing=world.pg_coalesce_state,
+            has_torch_function=torch._C._has_torch_function_unary,
+            methods=vars(dist.ProcessGroup),
+            method_name=method,
+            method=vars(dist.ProcessGroup)[method],
+            reduce_ops=[(getattr(dist.ReduceOp, member), member.lower()) for member in members],
+            backends=_backends,
+        )
+        cell.cell_contents = functools.update_wrapper(_native.Function(path, _METHODS[method], body, around), body)

@@ -55,17 +55,28 @@ class Ended:
     def take(self) -> list[int]: ...
     def wait(self) -> None: ...
 
-class Method:
-    AllReduce: Method
-    Broadcast: Method
-    AllGather: Method
-    ReduceScatter: Method
-    AllToAll: Method
-
 class FastPath:
     calls: int
     def __init__(self, names: object) -> None: ...
-    def call(self, backend: _Backend, method: Method, args: tuple[Any, ...], is_dispatched: bool) -> Any: ...
+
+class Plans:
+    def __init__(self, group: Group) -> None: ...
+    def __len__(self) -> int: ...
+
+class Method:
+    def __init__(
+        self,
+        path: FastPath,
+        collective: str,
+        original: object,
+        backends: dict[Any, Any] | None,
+        op_names: list[str | None],
+    ) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+class Function:
+    def __init__(self, path: FastPath, collective: str, original: object, around: object) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 class Runner:
     def __init__(self, run: object, layouts: list[Any], is_materialized: object, layout_of: object) -> None: ...

@@ -1,6 +1,5 @@
 //! A collective as one rank asks for it: its checks, and what the other ranks must agree with.
 
-pub mod known;
 pub mod packing;
 pub mod splits;
 pub mod uneven;
@@ -93,7 +92,7 @@ impl Kind {
 }
 
 /// The shapes of what a member gives, or gets.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Tensors {
     /// One tensor. Where each member has a part, the parts are equal and consecutive.
     One(Vec<usize>),
@@ -168,7 +167,7 @@ impl fmt::Display for Tensors {
 }
 
 /// One input and its output. A coalesced call has several.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Item {
     /// The element type of both.
     pub dtype: DType,

@@ -21,6 +21,7 @@ use crate::runtime::completion::Fence;
 use crate::runtime::dispatch::{confirm_splits, dispatch, exchange_splits, submit};
 use crate::runtime::group::Group;
 use crate::runtime::monitor;
+use crate::runtime::prepared::Prepared;
 use crate::runtime::wait::USES_DEVICE;
 use crate::runtime::work::Work;
 use crate::settings::TransferSizes;
@@ -121,19 +122,19 @@ impl<E: Executor> DeviceRoute<E> {
         promise: Promise,
         operands: &mut dyn Operands<E::Buffer>,
     ) -> Result<Outcome<E::Buffer>> {
-        self.plan(group, call, promise, operands)?.carry_out(operands)
+        self.plan(group, &group.prepare_on_device(call)?, promise, operands)?.carry_out(operands)
     }
 
     /// The first half of [`Self::run`], which may wait for other ranks, and asks `operands` for no tensor.
     pub fn plan<'a>(
         &'a self,
         group: &'a Group,
-        call: Call,
+        prepared: &Prepared,
         promise: Promise,
         operands: &dyn Operands<E::Buffer>,
     ) -> Result<Plan<'a, E>> {
-        let (device, is_barrier) = (&group.device, call.kind == Kind::Barrier);
-        let checked = device.known.check(call, !is_barrier)?;
+        let (device, checked) = (&group.device, prepared.on(&group.device)?);
+        let is_barrier = checked.call.kind == Kind::Barrier;
         let mut turn = self.world.turn(device)?;
         let started = Started::collective(&self.world, device, &checked, Route::Undecided)?;
         USES_DEVICE.set(true);

@@ -9,7 +9,7 @@ use tpu_dist_collectives::{GroupRank, WorldRank};
 use tpu_dist_fabric::TICK;
 
 use crate::backoff::{answer_time, pause};
-use crate::call::{Call, Item, Kind, count};
+use crate::call::{Call, Checked, Item, Kind, count};
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Cause, Departure};
 use crate::runtime::barrier::{Earlier, flush_messages};
@@ -17,6 +17,7 @@ use crate::runtime::dispatch::submit;
 use crate::runtime::host::Memory;
 use crate::runtime::monitor;
 use crate::runtime::pending::Messages;
+use crate::runtime::prepared::Prepared;
 use crate::runtime::wait::{AFTER_EXIT, Waiter};
 use crate::runtime::work::Work;
 use crate::state::communicator::Communicator;
@@ -158,8 +159,24 @@ impl Group {
             .collect())
     }
 
-    fn issue(&self, call: Call, memory: Memory, wait: bool) -> Result<Work> {
-        let checked = self.host.known.check(call, false)?;
+    /// Checks a collective on host memory.
+    pub fn prepare(&self, call: Call) -> Result<Prepared> {
+        Prepared::new(&self.host, call, false)
+    }
+
+    /// Checks a collective for [`DeviceRoute::plan`](crate::DeviceRoute::plan).
+    pub fn prepare_on_device(&self, call: Call) -> Result<Prepared> {
+        let has_tensors = call.kind != Kind::Barrier;
+        Prepared::new(&self.device, call, has_tensors)
+    }
+
+    /// [`Self::start`] for a call that has been checked. With `wait` it is [`Self::run`], and the work has ended.
+    pub fn issue(&self, prepared: &Prepared, memory: Memory, wait: bool) -> Result<Work> {
+        let work = self.submit(prepared.on(&self.host)?, memory, wait)?;
+        if wait { work.wait(None).map(|()| Work::done()) } else { Ok(work) }
+    }
+
+    fn submit(&self, checked: Arc<Checked>, memory: Memory, wait: bool) -> Result<Work> {
         if !memory.suits(&checked) {
             return Err(Error::Invalid("the memory does not have an address for each tensor".into()));
         }
@@ -176,12 +193,12 @@ impl Group {
 
     /// Runs a collective on host memory, after those before it. However it ends, it is done with the memory.
     pub fn run(&self, call: Call, memory: Memory) -> Result<()> {
-        self.issue(call, memory, true)?.wait(None)
+        self.issue(&self.prepare(call)?, memory, true).map(drop)
     }
 
     /// Starts a collective on host memory. A thread of the group runs it, after those before it.
     pub fn start(&self, call: Call, memory: Memory) -> Result<Work> {
-        self.issue(call, memory, false)
+        self.issue(&self.prepare(call)?, memory, false)
     }
 
     /// Runs a collective whose one input, in `bytes`, is also its output.

@@ -9,6 +9,7 @@ pub mod ledger;
 pub mod messages;
 pub mod monitor;
 pub mod pending;
+pub mod prepared;
 pub mod result_cell;
 pub mod wait;
 pub mod work;

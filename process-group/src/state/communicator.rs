@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use tpu_dist_collectives::{GroupRank, WorldRank};
 use tpu_dist_fabric::{Channel, Owner};
 
-use crate::call::known::KnownCalls;
 use crate::call::packing::Packing;
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::Scope;
@@ -36,7 +35,6 @@ pub(crate) struct Communicator {
     /// The ledger's count of launches, after this communicator's last.
     pub launched: AtomicU64,
     pub turn: Mutex<Turn>,
-    pub known: KnownCalls,
 }
 
 impl Communicator {
@@ -51,7 +49,6 @@ impl Communicator {
         let routes = Routes::new(&members, world_size as usize);
         Self {
             owner: Owner::current(),
-            known: KnownCalls::new(GroupRank(me as u32), members.len()),
             identity: Arc::new(Identity { key, name: format!("{key:032x}").into(), members, shared }),
             me: GroupRank(me as u32),
             queue: Arc::new(CallQueue::new(channel)),

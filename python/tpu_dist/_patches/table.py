@@ -469,6 +469,13 @@ TABLE = (
         "_fast_path:on_groups",
     ),
     Patch(
+        "dist.all_reduce, all_gather_single, reduce_scatter_single, all_to_all_single",
+        "Making a small call's options, and reading them again, would take as long as its launch",
+        _TORCH,
+        FIRST_GROUP,
+        "_fast_path:on_functions",
+    ),
+    Patch(
         "ProcessGroup.split_group",
         "It crashes on a rank outside the new group",
         "torch 2.15",
