@@ -19,7 +19,7 @@ pub struct Work {
     staged: Option<Py<PyAny>>,
     /// The outputs may be used at once.
     #[pyo3(get)]
-    on_device: bool,
+    pub on_device: bool,
 }
 
 impl Work {

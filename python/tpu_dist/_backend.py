@@ -28,7 +28,7 @@ from tpu_dist._fast_path import unlabelled
 from tpu_dist._operands import Operands, Side, Sides, each
 from tpu_dist._profiling import Span
 from tpu_dist._regions import state
-from tpu_dist._work import Postponed, Work, seconds
+from tpu_dist._work import Launch, Postponed, Work, seconds
 
 Request = tuple[str, str | None, float, int, float | None, tuple[list[int], list[int]] | None]
 """The collective, its reduce op, the op's factor, the root, the timeout, and the input and output splits."""
@@ -75,6 +75,7 @@ class Backend(C10dBackend):
         self._ordered = _callbacks.Group(timeout.total_seconds())
         self._orders: list[_callbacks.Order] = [(self._ordered, False), (self._ordered, True)]
         """For `tpu` tensors and for CPU ones."""
+        self.tpu_orders = self._orders[:1]
         self.label = name
         self.is_default = False
         self.serves_cpu = self.serves_tpu = False
@@ -102,7 +103,7 @@ class Backend(C10dBackend):
         """Before collectives that are no calls of `torch.distributed`."""
         self.prepare()
         if _callbacks.unfinished:
-            _callbacks.wait_for(_callbacks.ahead_of(self._orders[:1]))
+            _callbacks.wait_for(_callbacks.ahead_of(self.tpu_orders))
 
     def _orders_of(self, sides: Sides) -> list[_callbacks.Order]:
         """A barrier has no tensors, and follows the calls on both kinds."""
@@ -235,8 +236,10 @@ class Backend(C10dBackend):
         outputs, orders = list(each(sides[1])), self._orders_of(sides)
         if name == "barrier":
             return Work([started], outputs, earlier, orders=orders, covers=self.backlog)
+        if started.on_device and earlier is None:
+            return Launch(started, outputs, orders)
         if started.on_device:
-            return Work([started], outputs, earlier, earlier is None, orders)
+            return Work([started], outputs, earlier, orders=orders)
         call = self.backlog.add(name, started, list(each(sides[0])), outputs)
         return Work([started], outputs, call, orders=orders)
 

@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d
 
 from tpu_dist import _backlog, _callbacks, _compat, _native, _threads
 from tpu_dist._regions import state
+from tpu_dist._work import Launch
 
 if TYPE_CHECKING:
     from tpu_dist._backend import Backend
@@ -77,6 +78,7 @@ path = _native.FastPath(
         backlog=_backlog.pending,
         unlabelled=unlabelled,
         modules=sys.modules,
+        launch=Launch,
     )
 )
 

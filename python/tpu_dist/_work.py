@@ -30,19 +30,20 @@ Parts = Sequence["_native.Work | Work | Postponed"]
 class Work(dist.Work):
     """One or more calls. `call` is the one in the backlog that must have landed before a wait ends."""
 
+    _on_device = False
+
     def __init__(
         self,
         parts: Parts = (),
         results: list[torch.Tensor] | None = None,
         call: _backlog.Call | None = None,
-        on_device: bool = False,
         orders: Iterable[_callbacks.Order] = (),
         covers: _backlog.Backlog | None = None,
     ) -> None:
         """It has `orders` unless it holds a message. A barrier `covers` its group's earlier calls."""
         super().__init__()
         self._parts, self._results, self._call = parts, results or [], call
-        self._on_device, self._orders, self._covers = on_device, orders, covers
+        self._orders, self._covers = orders, covers
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def landings(self) -> Iterator[_callbacks.Landing]:
@@ -134,6 +135,26 @@ class Work(dist.Work):
     def _settle(self, future: torch.futures.Future[Any]) -> None:
         error = self.failure()
         future.set_result(self._results if error is None else error)
+
+
+@_compat.untraced
+class Launch(Work):
+    """One call on the device that covers no other. It is the usual Work, so it is made with the least steps."""
+
+    _call, _on_device, _covers, _future = None, True, None, None
+    _parts: tuple[_native.Work]
+
+    def __init__(
+        self, launch: _native.Work, results: list[torch.Tensor], orders: Iterable[_callbacks.Order]
+    ) -> None:
+        dist.Work.__init__(self)
+        self._parts, self._results, self._orders = (launch,), results, orders
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._parts[0].wait(seconds(timeout) if timeout else None)
+        if _backlog.pending:
+            _backlog.land()
+        return True
 
 
 class Postponed:

@@ -40,6 +40,7 @@ struct Names {
     backlog: Py<PyDict>,
     unlabelled: Py<PyList>,
     modules: Py<PyDict>,
+    launch: Object,
 }
 
 #[pyclass(frozen)]
@@ -188,7 +189,13 @@ impl FastPath {
         let Some(work) = plans.get().group.get().make(py, &plan.prepared, target, operands)? else {
             return Ok(Some(py.None()));
         };
-        let work = backend.call_method1(intern!(py, "work_of"), (call.request.kind.name(), work, call.sides))?;
+        let work = match work.on_device {
+            true => {
+                let orders = backend.getattr(intern!(py, "tpu_orders"))?;
+                self.names.launch.bind(py).call1((work, call.sides.1, orders))?
+            }
+            false => backend.call_method1(intern!(py, "work_of"), (call.request.kind.name(), work, call.sides))?,
+        };
         Ok(Some(work.unbind()))
     }
 }
