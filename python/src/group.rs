@@ -129,14 +129,14 @@ impl Group {
         tensor: Bound<PyAny>,
         peer: Option<i64>,
         tag: i64,
-        object: Py<PyAny>,
+        object: Option<Py<PyAny>>,
         device: Option<Bound<Device>>,
     ) -> PyResult<Work> {
         let py = tensor.py();
         let (ty, _) = Places::default().add(&tensor)?;
         let (own, none) = (PyList::new(py, [&tensor])?, PyList::new(py, [PyList::empty(py)])?);
         let sides = if sending { (own, none) } else { (none, own) };
-        let mut operands = Operands::new(&sides, Some(object), false);
+        let mut operands = Operands::new(&sides, object, false);
         let (route, peer, site) =
             (device.as_ref().map(|device| &device.get().0), peer.map(group_rank), site::current(py));
         let work = match (route, peer.filter(|_| sending)) {

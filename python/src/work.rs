@@ -1,6 +1,7 @@
 //! A call that may still be running, and the list of those that have ended.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 use pyo3::prelude::*;
@@ -20,6 +21,8 @@ pub struct Work {
     /// The outputs may be used at once.
     #[pyo3(get)]
     pub on_device: bool,
+    /// How many threads are in `wait`. Such a thread goes on to write the results itself.
+    waiters: Arc<AtomicUsize>,
 }
 
 impl Work {
@@ -29,7 +32,7 @@ impl Work {
         staged: Option<Py<PyAny>>,
         on_device: bool,
     ) -> Self {
-        Self { group: group.clone(), inner, staged, on_device }
+        Self { group: group.clone(), inner, staged, on_device, waiters: Arc::default() }
     }
 }
 
@@ -37,7 +40,10 @@ impl Work {
 impl Work {
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
         let Some(inner) = &self.inner else { return Ok(()) };
-        py.detach(|| inner.wait(timeout.map(seconds))).map_err(|error| raise_in(&self.group, error))
+        self.waiters.fetch_add(1, Ordering::SeqCst);
+        let outcome = py.detach(|| inner.wait(timeout.map(seconds)));
+        self.waiters.fetch_sub(1, Ordering::SeqCst);
+        outcome.map_err(|error| raise_in(&self.group, error))
     }
 
     fn is_done(&self, py: Python) -> bool {
@@ -61,12 +67,12 @@ impl Ended {
         Self::default()
     }
 
-    /// With `wakes`, the end of `work` also ends a `wait`.
+    /// With `wakes`, the end of `work` also ends a `wait`, unless some thread is waiting for `work` itself.
     fn watch(&self, work: &Work, token: u64, wakes: bool) {
-        let ended = self.0.clone();
+        let (ended, waiters) = (self.0.clone(), work.waiters.clone());
         let note = move || {
             ended.0.lock().push(token);
-            if wakes {
+            if wakes && waiters.load(Ordering::SeqCst) == 0 {
                 ended.1.notify_all();
             }
         };

@@ -266,8 +266,11 @@ class Backend(C10dBackend):
         if _backlog.pending:
             self.backlog.make_way(name, inputs, outputs, in_batch=self.coalesced is not None)
         device = self.world.device if self.world.is_started and not tensor.is_cpu else None
-        with Span(self.label, len(self.members), name, inputs or [[]], outputs or [[]]) as span:
-            started = self.native.message(sending, tensor, peer, tag, span, device)
+        if profiler._is_profiler_enabled:
+            with Span(self.label, len(self.members), name, inputs or [[]], outputs or [[]]) as span:
+                started = self.native.message(sending, tensor, peer, tag, span, device)
+        else:
+            started = self.native.message(sending, tensor, peer, tag, None, device)
         return self._noted(Work([started], tensors, self.backlog.add(name, started, inputs, outputs)))
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:

@@ -97,7 +97,7 @@ class Group:
         tensor: torch.Tensor,
         peer: int | None,
         tag: int,
-        operands: _Operands,
+        operands: _Operands | None,
         device: Device | None,
     ) -> Work: ...
     def promise_lockstep(self) -> None: ...

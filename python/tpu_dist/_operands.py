@@ -48,7 +48,12 @@ def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
             return _write_into_view(target, _bits(values).reshape(shape))
         if values.dtype != dtype or not is_whole(target):
             target, values = _bits(target), _bits(values)
-    target.copy_(values if values.shape == shape else values.reshape(shape))
+    values = values if values.shape == shape else values.reshape(shape)
+    if target.is_cpu or dtype.is_complex or values.dtype != target.dtype:
+        target.copy_(values)
+    else:
+        # `copy_` would come to the same kernel, through one of ours in Python.
+        torch._copy_from(values, target)
 
 
 def _write_into_view(view: torch.Tensor, bits: torch.Tensor) -> None:

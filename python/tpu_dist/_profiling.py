@@ -19,12 +19,11 @@ class Span(Operands):
         self._group, self._name, self._spans = (label, size), name, contextlib.ExitStack()
 
     def _open(self, route: str) -> None:
-        if profiler._is_profiler_enabled:
-            size = max(sum(tensor.nbytes for tensor in each(side)) for side in (self.inputs, self.outputs))
-            group = "group={} ranks={}".format(*self._group)
-            self._spans.enter_context(
-                profiler.record_function(f"tpu_dist:{self._name} {group} bytes={size} route={route}")
-            )
+        size = max(sum(tensor.nbytes for tensor in each(side)) for side in (self.inputs, self.outputs))
+        group = "group={} ranks={}".format(*self._group)
+        self._spans.enter_context(
+            profiler.record_function(f"tpu_dist:{self._name} {group} bytes={size} route={route}")
+        )
 
     def stage(self, writes: bool) -> Sides:
         self._open("host")

@@ -464,6 +464,11 @@ impl Matching {
         self.pull_held();
     }
 
+    /// Whether the receive into `data` has yet to be matched.
+    pub fn is_posted(&self, data: Region) -> bool {
+        self.posted.iter().any(|request| request.data.is(data))
+    }
+
     /// Whether a message of `group` has matched a receive, and its data has yet to come.
     pub fn is_pulling(&self, group: u128) -> bool {
         self.bodies

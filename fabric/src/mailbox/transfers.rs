@@ -110,6 +110,13 @@ impl Endpoint {
         self.shared().mailbox.state.lock().matching.transfer_senders()
     }
 
+    /// Whether no message has been announced yet for the receive of `len` bytes at this address.
+    pub fn is_unmatched(&self, address: usize, len: usize) -> bool {
+        // SAFETY: the region is only compared.
+        let data = unsafe { Region::from_raw(std::ptr::without_provenance_mut(address), len) };
+        self.shared().mailbox.state.lock().matching.is_posted(data)
+    }
+
     /// Starts a transfer of `envelope.len` bytes. `ship` runs once the receiver has room, and must not block.
     pub fn start_parcel(
         &self,

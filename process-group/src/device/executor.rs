@@ -19,7 +19,7 @@ pub trait Executor: Send + Sync + 'static {
     /// Compiles for one replica, with a partition on every device of the job.
     fn compile(&self, module: &Module) -> Result<Self::Program>;
 
-    /// Puts a small tensor on the device.
+    /// Puts a tensor on the device.
     fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Self::Buffer>;
 
     /// Launches a program. It need not wait for it.
@@ -52,7 +52,8 @@ pub trait Transfers<B, P>: Sync {
     /// Waits until a buffer has been filled, or computed.
     fn wait(&self, buffer: &B) -> Result<()>;
 
-    /// Fills the buffer of `descriptor`, which has the same type, and waits until the data has left.
+    /// Fills the buffer of `descriptor`, which has the same type, and waits until the data has left. Only
+    /// [`end_transfers`](crate::end_transfers) gives a descriptor of this process's own device.
     fn send(&self, buffer: &B, descriptor: &[u8]) -> Result<()>;
 
     /// A buffer's elements in row-major order.

@@ -53,6 +53,13 @@ impl<E: Executor> DeviceRoute<E> {
         let is_large = self.world.settings.transfers.are_for(message.ty.count() * message.ty.dtype.size());
         let route =
             if is_large && self.world.lack_of_transfers(&[]).is_none() { Route::Device } else { Route::Host };
-        group.receive_with(from, message, route, Some(Box::new(|parcel| unwrap(parcel).map(deliver))))
+        let (courier, ty, memory) = (self.courier.clone(), message.ty.clone(), message.memory.first());
+        let work = group.receive_with(from, message, route, Some(Box::new(|parcel| unwrap(parcel).map(deliver))))?;
+        let may_be_early = route == Route::Device && !group.device.is_shrunk();
+        // A receive that nobody waits for may never be matched, in a program that is right.
+        Ok(match memory.filter(|_| may_be_early).map(<*mut u8>::addr) {
+            Some(address) => work.on_wait(Box::new(move |receive| courier.expect(receive, &ty, address))),
+            None => work,
+        })
     }
 }

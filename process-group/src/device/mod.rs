@@ -6,6 +6,7 @@
 
 pub mod cache;
 pub mod dump;
+pub mod early;
 pub mod executor;
 pub mod fit;
 pub mod graph;

@@ -1,9 +1,9 @@
 //! The threads that wait inside the core for transfers: a few for each peer and direction.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -81,6 +81,46 @@ impl PeerQueues {
     }
 }
 
+type LastTask = Box<dyn FnOnce() + Send>;
+
+static AT_END: Mutex<BTreeMap<u64, LastTask>> = Mutex::new(BTreeMap::new());
+
+/// A transfer that [`end_transfers`] makes, unless it is cancelled.
+pub(crate) struct AtEnd(u64);
+
+impl AtEnd {
+    pub fn new(task: LastTask) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let id = IDS.fetch_add(1, Ordering::Relaxed);
+        AT_END.lock().insert(id, task);
+        Self(id)
+    }
+
+    /// Says whether it was in time.
+    pub fn cancel(&self) -> bool {
+        let task = AT_END.lock().remove(&self.0);
+        task.is_some()
+    }
+}
+
+/// Starts the tasks that are left for the end, and says whether any transfer is under way.
+fn is_busy() -> bool {
+    // Read first: a task that is under way may yet leave one.
+    let was_busy = UNDER_WAY.load(Ordering::SeqCst) > 0;
+    let tasks = std::mem::take(&mut *AT_END.lock());
+    let is_busy = was_busy || !tasks.is_empty();
+    for task in tasks.into_values() {
+        UNDER_WAY.fetch_add(1, Ordering::SeqCst);
+        let counted = move || {
+            task();
+            UNDER_WAY.fetch_sub(1, Ordering::SeqCst);
+        };
+        // If it cannot start, it counts as stuck, which it is.
+        let _ = std::thread::Builder::new().name("tpu-dist-transfer".into()).spawn(counted);
+    }
+    is_busy
+}
+
 /// For a process that is about to shut its core down: starts no more transfers, and waits for those under way.
 ///
 /// A transfer whose peer has gone never ends on a TPU, and neither would the shutdown. So after `TPU_DIST_STUCK_EXIT`
@@ -88,7 +128,7 @@ impl PeerQueues {
 pub fn end_transfers() {
     IS_OVER.store(true, Ordering::SeqCst);
     let (start, limit) = (Instant::now(), stuck_exit().ok().flatten());
-    while UNDER_WAY.load(Ordering::SeqCst) > 0 {
+    while is_busy() {
         match limit {
             Some(limit) if start.elapsed() < limit => pause(start),
             Some(_) => {

@@ -5,16 +5,18 @@
 //! one that never ends costs an error, not the device.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tpu_dist_collectives::{TensorType, WorldRank};
 use tpu_dist_fabric::{Arrival, Envelope, Parcel, Receipt, Shipment};
 
 use crate::device::cache::Cache;
+use crate::device::early::{MOST_EARLY_BYTES, Senders};
 use crate::device::executor::{Executor, Transfers};
-use crate::device::peer_queues::PeerQueues;
+use crate::device::peer_queues::{AtEnd, PeerQueues};
 use crate::error::{Error, Result};
 use crate::runtime::messages::Arrived;
-use crate::runtime::pending::Done;
+use crate::runtime::pending::{Done, Pending};
 use crate::state::stats::Counter;
 use crate::state::world::WorldCore;
 
@@ -23,6 +25,14 @@ pub(crate) struct Courier<E: Executor> {
     pub cache: Arc<Cache<E>>,
     incoming: PeerQueues,
     outgoing: PeerQueues,
+    senders: Senders<Early<E::Buffer>>,
+}
+
+/// A buffer that was made before its transfer was announced.
+struct Early<B> {
+    buffer: B,
+    descriptor: Vec<u8>,
+    filling: AtEnd,
 }
 
 fn for_fabric(error: Error) -> tpu_dist_fabric::Error {
@@ -41,7 +51,7 @@ pub(crate) fn unwrap<B: 'static>(parcel: Parcel) -> std::result::Result<B, tpu_d
 
 impl<E: Executor> Courier<E> {
     pub fn new(cache: Arc<Cache<E>>) -> Self {
-        Self { cache, incoming: PeerQueues::default(), outgoing: PeerQueues::default() }
+        Self { cache, incoming: PeerQueues::default(), outgoing: PeerQueues::default(), senders: Senders::default() }
     }
 
     pub fn core(&self) -> Result<&dyn Transfers<E::Buffer, E::Program>> {
@@ -67,10 +77,51 @@ impl<E: Executor> Courier<E> {
         }));
     }
 
+    /// Makes a buffer for a receive of `ty` whose message has yet to be announced, if that is likely to be a transfer.
+    /// `address` is that of the receive's host memory.
+    pub fn expect(self: &Arc<Self>, receive: &Pending, ty: &TensorType, address: usize) {
+        let is_small = receive.envelope.len <= MOST_EARLY_BYTES;
+        let Some(from) = receive.peer.filter(|_| is_small && receive.world.check_device().is_ok()) else {
+            return;
+        };
+        let (courier, receive, ty) = (self.clone(), receive.clone(), ty.clone());
+        let make = move |may_run: Result<()>| {
+            let sender = courier.senders.get(from);
+            let mut sender = sender.lock();
+            if may_run.is_ok()
+                && sender.is_worth_a_buffer(&ty)
+                && receive.world.endpoint.is_unmatched(address, receive.envelope.len)
+                && !receive.has_ended()
+                // After a failure the transfer makes its own, and has the error.
+                && let Ok(early) = courier.make_early(&ty)
+            {
+                let receipt = receive.receipt;
+                sender.keep(ty, early, move || receipt.get(Duration::ZERO).is_some());
+            }
+        };
+        self.incoming.run(from, Box::new(make));
+    }
+
+    /// An open receive could hold up the runtime's shutdown, so this device fills the buffer then if no other has.
+    fn make_early(self: &Arc<Self>, ty: &TensorType) -> Result<Early<E::Buffer>> {
+        let (buffer, descriptor) = self.core()?.receive(ty)?;
+        let (courier, ty, own) = (self.clone(), ty.clone(), descriptor.clone());
+        let fill = move || {
+            let zeros = courier.cache.executor.upload(&ty, &vec![0; ty.count() * ty.dtype.size()])?;
+            courier.core()?.wait(&zeros)?;
+            courier.core()?.send(&zeros, &own)
+        };
+        Ok(Early { buffer, descriptor, filling: AtEnd::new(Box::new(move || _ = fill())) })
+    }
+
     fn take_in(self: &Arc<Self>, arrival: &Arrival) -> Result<Parcel> {
         let failed = |error: &dyn std::fmt::Display| Error::Backend(error.to_string());
         let ty: TensorType = postcard::from_bytes(&arrival.note).map_err(|error| failed(&error))?;
-        let (buffer, descriptor) = self.core()?.receive(&ty)?;
+        let early = self.senders.get(arrival.from).lock().handle_transfer(&ty);
+        let (buffer, descriptor) = match early.and_then(|early| early.filling.cancel().then_some(early)) {
+            Some(Early { buffer, descriptor, .. }) => (buffer, descriptor),
+            None => self.core()?.receive(&ty)?,
+        };
         arrival.fetch(descriptor).map_err(|error| failed(&error))?;
         self.core()?.wait(&buffer)?;
         let courier = self.clone();

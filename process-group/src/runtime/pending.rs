@@ -120,7 +120,7 @@ impl Pending {
         (pending, Box::new(move |outcome| receipt.set(outcome)))
     }
 
-    fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.receipt.get(Duration::ZERO).is_some()
     }
 

@@ -15,10 +15,13 @@ use crate::runtime::result_cell::ResultCell;
 use crate::runtime::wait::Waiter;
 use crate::state::started::Started;
 
+pub(crate) type OnWait = Box<dyn Fn(&Pending) + Send + Sync>;
+
 enum State {
     Done,
     Queued(Started, Arc<ResultCell<Result<()>>>),
-    Message(Pending),
+    /// With what to do as a wait for it begins.
+    Message(Pending, Option<OnWait>),
     Launched(Launched),
     /// A barrier on the host, which also waits for the device.
     Fenced(Box<Work>, Fence),
@@ -39,7 +42,15 @@ impl Work {
     }
 
     pub(crate) fn message(pending: Pending) -> Self {
-        Self(State::Message(pending))
+        Self(State::Message(pending, None))
+    }
+
+    /// For a message that has yet to end when it is waited for.
+    pub(crate) fn on_wait(mut self, action: OnWait) -> Self {
+        if let State::Message(_, on_wait) = &mut self.0 {
+            *on_wait = Some(action);
+        }
+        self
     }
 
     pub(crate) fn launched(launched: Launched) -> Self {
@@ -60,7 +71,7 @@ impl Work {
         match &self.0 {
             State::Done | State::Launched(_) => callback(),
             State::Queued(_, outcome) => outcome.notify(Box::new(callback)),
-            State::Message(pending) => pending.receipt.notify(Box::new(callback)),
+            State::Message(pending, _) => pending.receipt.notify(Box::new(callback)),
             State::Fenced(work, _) | State::Barrier(work, _) => work.notify(callback),
         }
     }
@@ -70,7 +81,7 @@ impl Work {
         match &self.0 {
             State::Done => true,
             State::Queued(_, outcome) => outcome.get(Duration::ZERO).is_some(),
-            State::Message(pending) => pending.is_done(),
+            State::Message(pending, _) => pending.is_done(),
             State::Launched(launched) => launched.is_done(),
             State::Fenced(work, fence) => work.is_done() && (work.wait(None).is_err() || fence.is_done()),
             State::Barrier(work, earlier) => work.is_done() && earlier.is_done(),
@@ -83,7 +94,12 @@ impl Work {
         let (started, outcome) = match &self.0 {
             State::Done => return Ok(()),
             State::Queued(started, outcome) => (started, outcome),
-            State::Message(pending) => return pending.wait(timeout),
+            State::Message(pending, on_wait) => {
+                if let Some(action) = on_wait.as_ref().filter(|_| !pending.is_done()) {
+                    action(pending);
+                }
+                return pending.wait(timeout);
+            }
             State::Launched(launched) => return launched.wait(timeout),
             State::Fenced(work, fence) => return work.wait(timeout).and_then(|()| fence.wait(timeout)),
             State::Barrier(work, earlier) => return work.wait(timeout).and_then(|()| earlier.wait(timeout)),
@@ -108,6 +124,6 @@ impl Work {
 
     /// The other rank of a send or a receive that has finished.
     pub fn peer(&self) -> Option<GroupRank> {
-        if let State::Message(pending) = &self.0 { pending.peer() } else { None }
+        if let State::Message(pending, _) = &self.0 { pending.peer() } else { None }
     }
 }
