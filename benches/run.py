@@ -105,7 +105,7 @@ def collective_targets(rows: list[Row]) -> Iterator[str]:
         return lambda row: row["op"] in names and low <= row["bytes"] <= high
 
     top, moves = 256 * MIB, "all_gather all_to_all broadcast"
-    yield target("CPU, 2 ranks, all_reduce of 8 B", "gloo", 25, (2,), among("all_reduce", 0, 8))
+    yield target("CPU, 2 ranks, all_reduce of 8 B", "gloo", 40, (2,), among("all_reduce", 0, 8))
     yield target("CPU, 2 ranks, all_reduce up to 4 KiB", "gloo", 20, (2,), among("all_reduce", 0, 4 * KIB))
     yield target("CPU, 2 ranks, every operation up to 4 KiB", "gloo", 10, (2,), among("", 0, 4 * KIB))
     yield target(
@@ -122,7 +122,9 @@ def collective_targets(rows: list[Row]) -> Iterator[str]:
     yield target("CPU, 4 and 8 ranks, all_reduce up to 4 KiB", "gloo", 10, (4, 8), among("", 0, 4 * KIB))
     yield target("CPU, 4 and 8 ranks, all_reduce at 64 MiB", "gloo", 2, (4, 8), among("", 64 * MIB, top))
     yield target("Two hosts over TCP, every size", "gloo", 1, (2,), among("", 0, top), tcp=True)
-    yield target("`tpu`, up to 4 KiB", "torch-tpu", 0.9, (2,), among("", 0, 4 * KIB))
+    fixed = "all_reduce all_gather reduce_scatter broadcast"
+    yield target("`tpu`, up to 4 KiB, but for all_to_all", "torch-tpu", 1.2, (2,), among(fixed, 0, 4 * KIB))
+    yield target("`tpu`, all_to_all up to 4 KiB", "torch-tpu", 0.7, (2,), among("all_to_all", 0, 4 * KIB))
     yield target("`tpu`, from 256 KiB", "torch-tpu", 1, (2,), among("", 256 * KIB, top))
     yield target("`tpu`, 32 coalesced tensors", "torch-tpu", 2, (2,), among("all_reduce_x32", 0, top))
 
@@ -140,19 +142,12 @@ def many_hosts_table(rows: list[Row]) -> Iterator[str]:
 
 
 def step_targets(steps: dict[str, dict[str, float]]) -> Iterator[str]:
-    goals = {
-        "tensor-parallel step, fused": 1.3,
-        "handshake round": 2,
-        "asynchronous all_reduce, 4 KiB": 0.9,
-        "asynchronous all_reduce, 256 KiB": 0.95,
-        "subgroup all_reduce, 4 KiB, no promise": 0.6,
-        "subgroup all_reduce, 4 KiB, lockstep": 0.9,
-    }
+    goals = {"fused": 1.3, "handshake": 2, "KiB, no promise": 0.6, "KiB, lockstep": 1.2, "send": 0.9}
     for name, seconds in steps.items():
         if "tpu_dist" in seconds:
             peer, goal = (
                 next(key for key in seconds if key != "tpu_dist"),
-                goals.get(name, 0.9 if "send" in name else 1),
+                next((goal for words, goal in goals.items() if words in name), 1),
             )
             result = f"{ratio(seconds, peer):.2f}x ({seconds['tpu_dist'] * 1e3:.3g} ms)"
             lost = "none" if ratio(seconds, peer) >= goal else "missed"

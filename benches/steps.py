@@ -29,6 +29,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import tensor_parallel
 from gpt import GPT, Text, loss_of
 
+OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+
 
 def record(name: str, figures: dict[str, float]) -> None:
     if os.environ["RANK"] == "0":
@@ -71,19 +73,24 @@ def training(device: str, peer: str, backend: str) -> None:
     dist.destroy_process_group()
 
 
-def sum_of(size: int, group: Any, asynchronous: bool = False) -> Callable[[], Any]:
-    tensor = torch.zeros(size // 4).to("tpu")
-    if asynchronous:
-        return lambda: dist.all_reduce(tensor, group=group, async_op=True).wait()
-    return lambda: dist.all_reduce(tensor, group=group)
+def call_of(op: str, size: int, group: Any, asynchronous: bool = False) -> Callable[[], Any]:
+    whole, part = (torch.zeros(size // 4 // parts).to("tpu") for parts in (1, dist.get_world_size(group)))
+    function, tensors, more = {
+        "all_reduce": (dist.all_reduce, (whole,), {}),
+        "all_gather": (dist.all_gather_single, (whole, part), {}),
+        "reduce_scatter": (dist.reduce_scatter_single, (part, whole), {}),
+        "broadcast": (dist.broadcast, (whole,), {"group_src": 0}),
+    }[op]
+    call = functools.partial(function, *tensors, group=group, async_op=asynchronous, **more)
+    return (lambda: call().wait()) if asynchronous else call
 
 
 def asynchronous_calls() -> None:
     dist.init_process_group("tpu_dist")
     groups = {"tpu_dist": None, "torch-tpu": dist.new_group(backend="tpu")}
-    for label, size in (("4 KiB", 4 << 10), ("256 KiB", 256 << 10)):
-        steps = {name: sum_of(size, group, asynchronous=True) for name, group in groups.items()}
-        record(f"asynchronous all_reduce, {label}", _bench.compare(steps, 1, "tpu"))
+    for op, (label, size) in itertools.product(OPS, [("4 KiB", 4 << 10), ("256 KiB", 256 << 10)]):
+        steps = {name: call_of(op, size, group, asynchronous=True) for name, group in groups.items()}
+        record(f"asynchronous {op}, {label}", _bench.compare(steps, 1, "tpu"))
     dist.destroy_process_group()
 
 
@@ -101,8 +108,9 @@ def two_axes() -> None:
     cores = DeviceMesh("tpu", [[0, 1], [2, 3]], mesh_dim_names=names, backend_override=backends)
     for label, mesh in (("no promise", ours), ("lockstep", promised)):
         meshes = {"tpu_dist": mesh, "torch-tpu": cores}
-        sums = {name: sum_of(4 << 10, each.get_group("tensor")) for name, each in meshes.items()}
-        record(f"subgroup all_reduce, 4 KiB, {label}", _bench.compare(sums, 2, "tpu"))
+        for op in OPS:
+            calls = {name: call_of(op, 4 << 10, each.get_group("tensor")) for name, each in meshes.items()}
+            record(f"subgroup {op}, 4 KiB, {label}", _bench.compare(calls, 2, "tpu"))
         steps = {name: gpt_step("FSDP2 with TP", each, "tpu") for name, each in meshes.items()}
         record(f"FSDP2 with TP step, {label}", _bench.compare(steps, 6, "tpu"))
     dist.destroy_process_group()

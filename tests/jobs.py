@@ -63,6 +63,24 @@ def never_received():
     dist.destroy_process_group()
 
 
+def early_buffer_goes_unused():
+    from tpu_dist._core import transfers
+
+    def send(own, tensor, descriptor):
+        cores(own, tensor, descriptor)
+        print(f"rank {rank} has filled a buffer", flush=True)
+
+    rank, cores, transfers.Transfers.send = dist.get_rank(), transfers.Transfers.send, send
+    for step, device in enumerate(["tpu", "cpu", "tpu", "cpu"]):
+        wanted = torch.arange(20_000.0) + step
+        if rank == 0:
+            time.sleep(0.5)
+            dist.send(wanted.to(device), 1)
+        else:
+            dist.recv(x := torch.empty(20_000, device="tpu"), 0)
+            assert torch.equal(x.cpu(), wanted)
+
+
 def could_fuse():
     def run(function):
         compiled = torch.compile(lambda x: functional.all_reduce(function(x), "sum", dist.group.WORLD) + 1)
@@ -146,14 +164,18 @@ def fails_last_before_a_barrier():
 
 def is_never_queued():
     """The core refuses the launch on its own thread, as it does one that finds no memory."""
-    from tpu_dist._core import executor
+    from tpu_dist._core import seams
 
+    def make_runner(executable):
+        run = cores(executable)
+        return lambda inputs: run(inputs * copies)
+
+    copies, cores = 1, seams.mlir.make_compiled_runner
+    seams.mlir.make_compiled_runner = make_runner
     x = torch.ones(1).to("tpu")
     dist.all_reduce(x)
     x.item()
-    if dist.get_rank() == 1:
-        launch = executor.Program.launch
-        executor.Program.launch = lambda program, inputs: launch(program, inputs * 2)
+    copies += dist.get_rank() == 1
     dist.all_reduce(x)
     time.sleep(2)
     dist.barrier()

@@ -119,6 +119,12 @@ TESTS = {
     "c10d._FR_SELF_RECORDING_BACKENDS": (
         "test_groups.py::test_torchs_flight_recorder_does_not_record_our_calls_again"
     ),
+    "ProcessGroup's collectives and hooks": (
+        "test_fast_path.py::test_a_repeated_call_runs_none_of_the_backends_python[method]"
+    ),
+    "dist.all_reduce, all_gather_single, reduce_scatter_single, all_to_all_single": (
+        "test_fast_path.py::test_a_repeated_call_runs_none_of_the_backends_python[function]"
+    ),
     "ProcessGroup.split_group": "test_groups.py::test_split_and_nested_groups[cpu]",
     "ProcessGroup.gather_single": (
         "test_groups.py::test_a_root_gathers_into_one_tensor_in_its_groups_order[cpu]"

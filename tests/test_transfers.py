@@ -1,9 +1,11 @@
 """Messages from device to device."""
 
 import contextlib
+import itertools
 import re
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -297,6 +299,42 @@ def test_a_stalled_transfer_times_out_by_name(ranks, tmp_path, in_a_ring, call):
 def test_a_sender_that_is_killed_during_a_transfer_is_named():
     output = failed_job("killed_in_a_transfer")
     assert re.search(r"PeerLostError: recv f32\[100000\] from rank 0 .* rank 0 was killed", output), output
+
+
+def made_before_the_send(folder):
+    from tpu_dist._core import transfers
+
+    def receive(*args):
+        made = cores(*args)
+        (folder / f"{rank}-{next(buffers)}").touch()
+        return made
+
+    with fresh_world() as rank:
+        cores, buffers = transfers.Transfers.receive, itertools.count()
+        with mock.patch.object(transfers.Transfers, "receive", receive):
+            for step in range(4):
+                if rank % 2:
+                    dist.recv(x := room(), rank - 1)
+                    assert torch.equal(x.cpu(), large(rank - 1, step))
+                    continue
+                # The first message shows the receiver what to expect.
+                while step and not (folder / f"{rank + 1}-{step}").exists():
+                    time.sleep(0.01)
+                dist.send(large(rank, step).to("tpu"), rank + 1)
+            # Nobody waits for this one.
+            dist.irecv(room(), rank ^ 1)
+            time.sleep(0.3)
+        return next(buffers)
+
+
+def test_a_receive_that_waits_has_its_buffer_before_the_send(ranks, tmp_path):
+    assert ranks.run(made_before_the_send, tmp_path, timeout=60) == [0, 4] * 2
+
+
+def test_an_early_buffer_that_goes_unused_is_the_last_and_is_filled_at_the_exit():
+    code, output = run_job("--virtual", "v5p:1x2x1", JOBS, "early_buffer_goes_unused")
+    assert code == 0 and "stuck" not in output, output
+    assert [output.count(f"rank {rank} has filled a buffer") for rank in range(2)] == [2, 1], output
 
 
 def test_messages_that_nobody_receives_do_not_spoil_the_exit():

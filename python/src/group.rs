@@ -106,12 +106,13 @@ impl Group {
         object: Option<Py<PyAny>>,
     ) -> PyResult<Option<Work>> {
         let (py, (call, places)) = (sides.0.py(), tensors::describe(&request, &sides)?);
-        let route: Option<(Bound<Device>, Promise)> = match backend.filter(|_| places.is_on_tpu() || call.items.is_empty()) {
-            Some(backend) => {
-                backend.call_method1(intern!(py, "device_route"), (call.kind.name(), &sides.0))?.extract()?
-            }
-            None => None,
-        };
+        let route: Option<(Bound<Device>, Promise)> =
+            match backend.filter(|_| places.is_on_tpu() || call.items.is_empty()) {
+                Some(backend) => backend
+                    .call_method1(intern!(py, "device_route"), (call.kind.name(), &sides.0))?
+                    .extract()?,
+                None => None,
+            };
         let (prepared, target) = match &route {
             Some((device, promise)) => {
                 let target = Target::Device(device.get(), *promise, Shapes::of(&call, &places));

@@ -43,7 +43,8 @@ impl Shapes {
             (Tensors::One(shape), Tensors::One(_)) => Some(shape.clone()),
             _ => None,
         };
-        let inputs = call.items.iter().map(shape).collect::<Option<_>>().filter(|_| places.are_parameters())?;
+        let inputs =
+            call.items.iter().map(shape).collect::<Option<_>>().filter(|_| places.are_parameters())?;
         Some(Arc::new(Self { inputs, results_fit: OnceLock::new() }))
     }
 }
@@ -119,11 +120,13 @@ impl Operands {
 
 impl pg::Operands<Object> for Operands {
     fn pack(&mut self, packing: &Packing) -> pg::Result<Vec<Object>> {
-        let fits = self.shapes.as_deref().filter(|_| self.object.is_none()).is_some_and(|Shapes { inputs, .. }| {
-            let is_plain =
-                |(slot, shape): (&pg::Slot, &Vec<usize>)| slot.width.is_none() && slot.ty.shape == *shape;
-            packing.slots.len() == inputs.len() && packing.slots.iter().zip(inputs).all(is_plain)
-        });
+        let fits = self.shapes.as_deref().filter(|_| self.object.is_none()).is_some_and(
+            |Shapes { inputs, .. }| {
+                let is_plain =
+                    |(slot, shape): (&pg::Slot, &Vec<usize>)| slot.width.is_none() && slot.ty.shape == *shape;
+                packing.slots.len() == inputs.len() && packing.slots.iter().zip(inputs).all(is_plain)
+            },
+        );
         python(|py| match fits {
             true => Ok(self.sides.0.bind(py).iter().map(Bound::unbind).collect()),
             false => self.object(py)?.call_method1(intern!(py, "pack"), (slots(py, packing)?,))?.extract(),

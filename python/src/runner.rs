@@ -4,6 +4,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyList;
 
+use crate::errors::invalid;
+
 type Object = Py<PyAny>;
 
 #[pyclass(frozen)]
@@ -40,6 +42,13 @@ impl Runner {
     }
 
     pub fn launch<'py>(&self, py: Python<'py>, inputs: Vec<Bound<'py, PyAny>>) -> PyResult<Vec<Object>> {
+        if inputs.len() != self.layouts.len() {
+            return Err(invalid(format!(
+                "a module takes {} inputs, not {}",
+                self.layouts.len(),
+                inputs.len()
+            )));
+        }
         let arguments = PyList::empty(py);
         for (tensor, default) in inputs.into_iter().zip(&self.layouts) {
             arguments.append(self.argument(tensor, default)?)?;

@@ -64,7 +64,8 @@ class Backend(C10dBackend):
         self.world, self.members = world, members
         self.origin = origin or world.shrunk_as + name
         self.native = world.native.group(name if origin else self.origin, members, timeout.total_seconds())
-        self.plans = _native.Plans(self.native)
+        self.plans: _native.Plans | None = _native.Plans(self.native)
+        """With none, every call takes the general path."""
         if world.shrunk_as:
             self.native.mark_shrunk([])
         self.first_store: dist.Store | None = None
@@ -231,7 +232,9 @@ class Backend(C10dBackend):
             return None
         return self.work_of(name, started, sides, earlier)
 
-    def work_of(self, name: str, started: _native.Work, sides: Sides, earlier: _backlog.Call | None = None) -> Work:
+    def work_of(
+        self, name: str, started: _native.Work, sides: Sides, earlier: _backlog.Call | None = None
+    ) -> Work:
         """`earlier` is a staged call that a wait for this one covers."""
         outputs, orders = list(each(sides[1])), self._orders_of(sides)
         if name == "barrier":

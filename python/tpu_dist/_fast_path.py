@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,15 +22,22 @@ from tpu_dist._work import Launch
 if TYPE_CHECKING:
     from tpu_dist._backend import Backend
 
+
+class _Form(NamedTuple):
+    collective: str
+    takes_lists: bool
+    options_class: type
+
+
 _METHODS = {
-    "allreduce": "all_reduce",
-    "allreduce_coalesced": "all_reduce",
-    "broadcast": "broadcast",
-    "all_gather_single": "all_gather",
-    "all_gather_single_coalesced": "all_gather",
-    "reduce_scatter_single": "reduce_scatter",
-    "reduce_scatter_single_coalesced": "reduce_scatter",
-    "all_to_all_single": "all_to_all",
+    "allreduce": _Form("all_reduce", True, c10d.AllreduceOptions),
+    "allreduce_coalesced": _Form("all_reduce", True, c10d.AllreduceCoalescedOptions),
+    "broadcast": _Form("broadcast", True, c10d.BroadcastOptions),
+    "all_gather_single": _Form("all_gather", False, c10d.AllgatherOptions),
+    "all_gather_single_coalesced": _Form("all_gather", True, c10d.AllgatherOptions),
+    "reduce_scatter_single": _Form("reduce_scatter", False, c10d.ReduceScatterOptions),
+    "reduce_scatter_single_coalesced": _Form("reduce_scatter", True, c10d.ReduceScatterOptions),
+    "all_to_all_single": _Form("all_to_all", False, c10d.AllToAllOptions),
 }
 _FUNCTIONS = {
     "all_reduce": ("allreduce", "tensor op"),
@@ -84,7 +91,7 @@ path = _native.FastPath(
 
 
 def admit(backend: "Backend", group: dist.ProcessGroup) -> None:
-    """Lets the group's calls past the dispatcher, for the devices on which no wrapper stands between the two."""
+    """Lets the group's calls past the dispatcher, on the devices where no wrapper stands before `backend`."""
     if type(group) is dist.ProcessGroup and group not in _hooked:
         served = {device.type for device in group._device_types if group._get_backend(device) is backend}
         backend.serves_cpu, backend.serves_tpu = "cpu" in served, "tpu" in served
@@ -107,8 +114,8 @@ def _as_override(method: _native.Method) -> Callable[..., Any]:
 
 def on_backend(cls: type["Backend"]) -> type["Backend"]:
     """For the callers in C++, such as DDP's reducer and the functional collectives."""
-    for name, collective in _METHODS.items():
-        setattr(cls, name, _as_override(_native.Method(path, collective, getattr(cls, name), None, _OP_NAMES)))
+    for name, form in _METHODS.items():
+        setattr(cls, name, _as_override(_native.Method(path, form, getattr(cls, name), None, _OP_NAMES)))
     return cls
 
 
@@ -132,9 +139,9 @@ def on_groups() -> None:
         hook.attach = staticmethod(_noting_hook(hook.attach))  # type: ignore[method-assign]
     # pybind11's, which binds any callable to its instance.
     as_method = type(vars(dist.ProcessGroup)["allreduce"])
-    for name, collective in _METHODS.items():
+    for name, form in _METHODS.items():
         torchs = getattr(dist.ProcessGroup, name)
-        ours = _native.Method(path, collective, torchs, _backends, _OP_NAMES)
+        ours = _native.Method(path, form, torchs, _backends, _OP_NAMES)
         setattr(dist.ProcessGroup, name, as_method(functools.update_wrapper(ours, torchs)))
 
 
@@ -163,4 +170,6 @@ def on_functions() -> None:
             reduce_ops=[(getattr(dist.ReduceOp, member), member.lower()) for member in members],
             backends=_backends,
         )
-        cell.cell_contents = functools.update_wrapper(_native.Function(path, _METHODS[method], body, around), body)
+        cell.cell_contents = functools.update_wrapper(
+            _native.Function(path, _METHODS[method].collective, body, around), body
+        )

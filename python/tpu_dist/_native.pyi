@@ -67,7 +67,7 @@ class Method:
     def __init__(
         self,
         path: FastPath,
-        collective: str,
+        form: object,
         original: object,
         backends: dict[Any, Any] | None,
         op_names: list[str | None],
@@ -79,7 +79,9 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 class Runner:
-    def __init__(self, run: object, layouts: list[Any], is_materialized: object, layout_of: object) -> None: ...
+    def __init__(
+        self, run: object, layouts: list[Any], is_materialized: object, layout_of: object
+    ) -> None: ...
     def launch(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]: ...
 
 class Group:

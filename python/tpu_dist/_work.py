@@ -139,7 +139,7 @@ class Work(dist.Work):
 
 @_compat.untraced
 class Launch(Work):
-    """One call on the device that covers no other. It is the usual Work, so it is made with the least steps."""
+    """One call on the device that covers no other. It is the usual Work, so it is made in few steps."""
 
     _call, _on_device, _covers, _future = None, True, None, None
     _parts: tuple[_native.Work]

@@ -54,7 +54,8 @@ impl<E: Executor> DeviceRoute<E> {
         let route =
             if is_large && self.world.lack_of_transfers(&[]).is_none() { Route::Device } else { Route::Host };
         let (courier, ty, memory) = (self.courier.clone(), message.ty.clone(), message.memory.first());
-        let work = group.receive_with(from, message, route, Some(Box::new(|parcel| unwrap(parcel).map(deliver))))?;
+        let work =
+            group.receive_with(from, message, route, Some(Box::new(|parcel| unwrap(parcel).map(deliver))))?;
         let may_be_early = route == Route::Device && !group.device.is_shrunk();
         // A receive that nobody waits for may never be matched, in a program that is right.
         Ok(match memory.filter(|_| may_be_early).map(<*mut u8>::addr) {

@@ -51,7 +51,12 @@ pub(crate) fn unwrap<B: 'static>(parcel: Parcel) -> std::result::Result<B, tpu_d
 
 impl<E: Executor> Courier<E> {
     pub fn new(cache: Arc<Cache<E>>) -> Self {
-        Self { cache, incoming: PeerQueues::default(), outgoing: PeerQueues::default(), senders: Senders::default() }
+        Self {
+            cache,
+            incoming: PeerQueues::default(),
+            outgoing: PeerQueues::default(),
+            senders: Senders::default(),
+        }
     }
 
     pub fn core(&self) -> Result<&dyn Transfers<E::Buffer, E::Program>> {

@@ -43,28 +43,36 @@ impl Collective {
     }
 }
 
+/// What a method takes.
+#[derive(FromPyObject)]
+struct Form {
+    collective: Collective,
+    /// Whether a side is a list with a tensor for each item, or else one tensor.
+    takes_lists: bool,
+    options_class: Object,
+}
+
 /// A method of `ProcessGroup` or of our `Backend`, which have the same arguments.
 #[pyclass(frozen, dict)]
 pub struct Method {
     path: Py<FastPath>,
-    collective: Collective,
     original: Object,
     /// For `ProcessGroup`'s: the backend of each group whose calls need not go through the dispatcher.
     backends: Option<Py<PyDict>>,
+    form: Form,
     /// By the value of torch's `RedOpType`.
     reduce_ops: Vec<Option<ReduceOp>>,
 }
 
-/// One side of a call, from a tensor or from a list with one for each item.
-fn side<'py>(given: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
-    match given.cast::<PyList>() {
-        // A copy, since the caller may change its list while the call is under way.
-        Ok(list) => Ok(list.get_slice(0, list.len())),
-        Err(_) => PyList::new(given.py(), [given]),
-    }
-}
-
 impl Method {
+    fn side<'py>(&self, given: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
+        match self.form.takes_lists {
+            // A copy, since the caller may change its list while the call is under way.
+            true => Ok(given.cast::<PyList>()?.get_slice(0, isize::MAX as usize)),
+            false => PyList::new(given.py(), [given]),
+        }
+    }
+
     fn reduction(&self, options: &Bound<PyAny>) -> PyResult<(ReduceOp, f64)> {
         let py = options.py();
         let given = options.getattr(intern!(py, "reduceOp"))?;
@@ -79,7 +87,7 @@ impl Method {
 
     /// `args` are the group or the backend, the tensors, any split sizes, and the options.
     fn read<'py>(&self, args: &Bound<'py, PyTuple>) -> PyResult<Option<Arguments<'py>>> {
-        let (py, collective, owner) = (args.py(), self.collective, args.get_item(0)?);
+        let (py, collective, owner) = (args.py(), self.form.collective, args.get_item(0)?);
         let backend = match &self.backends {
             Some(backends) => backends.bind(py).get_item(owner)?,
             None => Some(owner),
@@ -87,14 +95,19 @@ impl Method {
         let has_splits = collective == Collective::AllToAll;
         let count = 2 + collective.tensors() + if has_splits { 2 } else { 0 };
         let Some(backend) = backend.filter(|_| args.len() == count) else { return Ok(None) };
-        let (options, outputs) = (args.get_item(count - 1)?, side(args.get_item(1)?)?);
-        let inputs = if collective.tensors() == 1 { outputs.clone() } else { side(args.get_item(2)?)? };
-        if inputs.is_empty() || collective == Collective::Broadcast && inputs.len() > 1 {
+        let (options, outputs) = (args.get_item(count - 1)?, self.side(args.get_item(1)?)?);
+        let inputs = if collective.tensors() == 1 { outputs.clone() } else { self.side(args.get_item(2)?)? };
+        if !options.get_type().is(&self.form.options_class)
+            || inputs.is_empty()
+            || collective == Collective::Broadcast && inputs.len() > 1
+        {
             return Ok(None);
         }
         let (kind, factor) = match collective {
             Collective::AllReduce => self.reduction(&options).map(|(op, by)| (Kind::AllReduce(op), by))?,
-            Collective::ReduceScatter => self.reduction(&options).map(|(op, by)| (Kind::ReduceScatter(op), by))?,
+            Collective::ReduceScatter => {
+                self.reduction(&options).map(|(op, by)| (Kind::ReduceScatter(op), by))?
+            }
             Collective::Broadcast => {
                 (Kind::Broadcast(group_rank(options.getattr(intern!(py, "rootRank"))?.extract()?)), 1.0)
             }
@@ -126,13 +139,13 @@ impl Method {
     #[new]
     fn new(
         path: Py<FastPath>,
-        collective: Collective,
+        form: Form,
         original: Object,
         backends: Option<Py<PyDict>>,
         op_names: Vec<Option<String>>,
     ) -> Self {
         let reduce_ops = op_names.iter().map(|name| tensors::reduce_op(name.as_deref()?)).collect();
-        Self { path, collective, original, backends, reduce_ops }
+        Self { path, form, original, backends, reduce_ops }
     }
 
     #[pyo3(signature = (*args, **kwargs))]
@@ -183,7 +196,11 @@ type Given<'py> = [Option<Bound<'py, PyAny>>; MOST_PARAMETERS];
 
 impl Function {
     /// The arguments by the place of their parameters, unless they do not fit.
-    fn bind<'py>(&self, args: &Bound<'py, PyTuple>, kwargs: Option<&Bound<'py, PyDict>>) -> Option<Given<'py>> {
+    fn bind<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> Option<Given<'py>> {
         let (mut given, parameters) = (Given::default(), &self.around.parameters);
         given.iter_mut().zip(args).for_each(|(place, value)| *place = Some(value));
         for (name, value) in kwargs.into_iter().flatten() {
@@ -196,7 +213,11 @@ impl Function {
     }
 
     /// The group's backend, if the function would do no more than call our method.
-    fn backend<'py>(&self, py: Python<'py>, group: Option<Bound<'py, PyAny>>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    fn backend<'py>(
+        &self,
+        py: Python<'py>,
+        group: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let (around, globals) = (&self.around, self.around.globals.bind(py));
         let group = match group.filter(|group| !group.is_none()) {
             None => around.world.bind(py).getattr(intern!(py, "_default_pg"))?,
@@ -210,7 +231,8 @@ impl Function {
     }
 
     fn read<'py>(&self, py: Python<'py>, mut given: Given<'py>) -> PyResult<Option<Arguments<'py>>> {
-        let (around, count, tensors) = (&self.around, self.around.parameters.len(), self.collective.tensors());
+        let (around, count, tensors) =
+            (&self.around, self.around.parameters.len(), self.collective.tensors());
         let Some(backend) = self.backend(py, given[count - 2].take())? else { return Ok(None) };
         let wait = !given[count - 1].take().map_or(Ok(false), |flag| flag.extract())?;
         let op = || match &given[tensors] {
@@ -221,7 +243,9 @@ impl Function {
             Collective::AllReduce => op().map(Kind::AllReduce),
             Collective::ReduceScatter => op().map(Kind::ReduceScatter),
             Collective::AllGather => Some(Kind::AllGather),
-            Collective::AllToAll => given[2..4].iter().flatten().all(|sizes| sizes.is_none()).then_some(Kind::AllToAll),
+            Collective::AllToAll => {
+                given[2..4].iter().flatten().all(|sizes| sizes.is_none()).then_some(Kind::AllToAll)
+            }
             Collective::Broadcast => None,
         };
         let (Some(kind), Some(output), Some(input)) = (kind, &given[0], &given[tensors - 1]) else {

@@ -88,7 +88,8 @@ impl FastPath {
             && call.backend.getattr(intern!(py, "coalesced"))?.is_none()
             && !has(names.profiler.bind(py), intern!(py, "_is_profiler_enabled"))?
             && (call.is_dispatched
-                || !says(py, &names.count_dispatch_modes)? && (call.wait || !says(py, &names.registers_work)?)))
+                || !says(py, &names.count_dispatch_modes)?
+                    && (call.wait || !says(py, &names.registers_work)?)))
     }
 
     /// The thread's promise, if `Backend.device_route` would have nothing to refuse or to note.
@@ -105,7 +106,12 @@ impl FastPath {
     }
 
     /// The plan for a call that is new. What is checked here need not be checked again while its guard passes.
-    fn first_plan(&self, call: &Arguments, plans: &Plans, tensors: &Bound<PyTuple>) -> PyResult<Option<Plan>> {
+    fn first_plan(
+        &self,
+        call: &Arguments,
+        plans: &Plans,
+        tensors: &Bound<PyTuple>,
+    ) -> PyResult<Option<Plan>> {
         let (py, backend) = (tensors.py(), &call.backend);
         for tensor in tensors {
             // Autograd notes a call on a tensor that it follows, and torch's functions view a complex one as reals.
@@ -155,7 +161,10 @@ impl FastPath {
             timeout: request.timeout,
             site: site::current(py),
             is_dispatched: call.is_dispatched,
-            storage_bytes: tensors.iter().map(|each| tensors::storage_bytes(&each)).collect::<PyResult<_>>()?,
+            storage_bytes: tensors
+                .iter()
+                .map(|each| tensors::storage_bytes(&each))
+                .collect::<PyResult<_>>()?,
         };
         if let Some(plan) = plans.find(&signature, &tensors)? {
             return Ok(Some(plan));
@@ -170,7 +179,7 @@ impl FastPath {
         if !self.is_clear(&call)? {
             return Ok(None);
         }
-        let plans = backend.getattr(intern!(py, "plans"))?.cast_into::<Plans>()?;
+        let Ok(plans) = backend.getattr(intern!(py, "plans"))?.cast_into::<Plans>() else { return Ok(None) };
         let Some(plan) = or_decline(py, self.plan(&call, plans.get()))? else { return Ok(None) };
         let target = match &plan.device {
             Some(device) => {
@@ -194,7 +203,9 @@ impl FastPath {
                 let orders = backend.getattr(intern!(py, "tpu_orders"))?;
                 self.names.launch.bind(py).call1((work, call.sides.1, orders))?
             }
-            false => backend.call_method1(intern!(py, "work_of"), (call.request.kind.name(), work, call.sides))?,
+            false => {
+                backend.call_method1(intern!(py, "work_of"), (call.request.kind.name(), work, call.sides))?
+            }
         };
         Ok(Some(work.unbind()))
     }
