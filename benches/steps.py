@@ -75,12 +75,13 @@ def training(device: str, peer: str, backend: str) -> None:
 
 def call_of(op: str, size: int, group: Any, asynchronous: bool = False) -> Callable[[], Any]:
     whole, part = (torch.zeros(size // 4 // parts).to("tpu") for parts in (1, dist.get_world_size(group)))
-    function, tensors, more = {
+    calls: dict[str, tuple[Callable[..., Any], tuple[torch.Tensor, ...], dict[str, int]]] = {
         "all_reduce": (dist.all_reduce, (whole,), {}),
         "all_gather": (dist.all_gather_single, (whole, part), {}),
         "reduce_scatter": (dist.reduce_scatter_single, (part, whole), {}),
         "broadcast": (dist.broadcast, (whole,), {"group_src": 0}),
-    }[op]
+    }
+    function, tensors, more = calls[op]
     call = functools.partial(function, *tensors, group=group, async_op=asynchronous, **more)
     return (lambda: call().wait()) if asynchronous else call
 
