@@ -148,7 +148,7 @@ impl FastPath {
         let is_plain = |tensor: Borrowed<PyAny>| {
             self.names.tensor_types.iter().any(|plain| plain.as_ptr() == tensor.get_type_ptr().cast())
         };
-        if !tensors.iter_borrowed().all(is_plain) {
+        if inputs.len() != outputs.len() || !tensors.iter_borrowed().all(is_plain) {
             return Ok(None);
         }
         if request.splits.as_ref().is_some_and(|(given, taken)| given.len() + taken.len() > 0) {
