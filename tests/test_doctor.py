@@ -171,6 +171,8 @@ def test_the_self_test_passes_on_the_virtual_slice(lab):
     assert {name for name, check in checks.items() if check["status"] != "passed"} == set()
     assert [checks[name]["attempt"] for name in ("cold-cache", "warm-cache")] == [0, 1]
     assert [set(row["seconds"]) for row in report["timings"]] == [{"tpu_dist", "torch-tpu"}] * 5
+    [timed] = checks["forms"]["observed"]
+    assert [set(row["seconds"]) for row in timed["values"].values()] == [{"plain", "form"}] * 8
     assert not list((lab.folder / "tmp").iterdir())
 
 

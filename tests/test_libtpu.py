@@ -1,7 +1,9 @@
 """Every test in Python that needs the real TPU compiler. `make test-libtpu` runs them."""
 
 import contextlib
+import math
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ from launcher.harness import Lab
 from pool import BIN
 from test_check import check, dump_a_run
 from test_cores_users import ragged
+from test_forms import SPARSECORE
 from test_fusion import modules
 from tpu_dist import _native
 
@@ -116,6 +119,55 @@ def test_each_refusal_has_its_reason_and_an_abort_does_not_end_the_check(tmp_pat
 def test_it_says_whether_a_collective_overlaps_a_matmul(tmp_path, args, operand, overlapped):
     (tmp_path / "fused.mlir").write_text(fused(operand))
     assert f"(overlapped with compute: {overlapped} of 1 all_reduce)" in check(*args, tmp_path).stdout
+
+
+def compiled_to(folder, target, name):
+    """The kinds of collective that libtpu makes of one of our own set. `axis 0` is the planner's one axis."""
+    chips = math.prod(map(int, target.partition(":")[2].split("x")))
+    devices = 2 * chips if target.startswith("tpu7x") else chips
+    [case] = [case for case in _native.suite(target, 1, [devices]) if case.name == name]
+    (folder / "module.mlir").write_bytes(case.code())
+    # Some reshapes of large tensors have taken it minutes.
+    done = check(f"--target={target}", "--timeout=60", folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return set(re.findall(r"\d+ of \d+ ([a-z]+_[a-z_]+)", done.stdout))
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        *(
+            (target, f"{groups}: large {form}")
+            for target, groups in [("v6e:2x2", "world"), ("tpu7x:4x4x4", "world"), ("tpu7x:4x4x4", "axis 0")]
+            for form in ("flat reduce_scatter f32", "flat reduce_scatter bf16", "padded reduce_scatter bf16")
+        ),
+        *(
+            (target, f"{groups}: large flat all_gather {dtype}")
+            for target in ("v5p:4x4x4", "tpu7x:4x4x4")
+            for groups in ("world", "axis 0")
+            for dtype in ("f32", "bf16")
+        ),
+        ("v5p:4x4x4", "world: large matrix reduce_scatter bf16"),
+        ("v5p:4x4x4", "axis 0: large matrix reduce_scatter bf16"),
+    ],
+)
+def test_the_forms_stay_native(tmp_path, target, name):
+    kinds = compiled_to(tmp_path, target, name)
+    assert name.split()[-2] in kinds and "all_reduce" not in kinds, kinds
+
+
+@pytest.mark.parametrize("target", ["v5e:2x4", "v5p:2x2x1", "v6e:2x2", "v6e:2x4", "tpu7x:2x2x1"])
+def test_a_bare_all_gather_is_native_on_one_host_as_its_bits_need(tmp_path, target):
+    assert compiled_to(tmp_path, target, "world: large flat all_gather bf16") == {"all_gather"}
+
+
+@pytest.mark.parametrize("target", ["v6e:2x4", "tpu7x:2x2x1"])
+def test_the_sparsecore_options_compile_the_forms_and_overlap_a_matmul(tmp_path, target):
+    args = [f"--target={target}", *(f"--flag={name}=true" for name in SPARSECORE)]
+    (tmp_path / "fused.mlir").write_text(fused())
+    assert "(overlapped with compute: 1 of 1 all_reduce)" in check(*args, tmp_path).stdout
+    done = check(*args, "--only=large")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_modules_dumped_by_a_run_are_compiled_once_each(ranks, tmp_path):

@@ -81,6 +81,7 @@ def test_zero_is_off(word):
         "TPU_DIST_STUCK_EXIT": False,
         "TPU_DIST_HANDSHAKE": "off",
         "TPU_DIST_TRANSFERS": "host",
+        "TPU_DIST_FORMS": "plain",
         "TPU_DIST_DUMP": None,
         "TPU_DIST_VIRTUAL": None,
     }

@@ -12,6 +12,7 @@ use tpu_dist_pjrt::proto::{Malformed, Message};
 const COMPUTATIONS: u32 = 3;
 const ENTRY: u32 = 6;
 const SCHEDULE: u32 = 7;
+const NAME: u32 = 1;
 const INSTRUCTIONS: u32 = 2;
 const COMPUTATION_ID: u32 = 5;
 const OPCODE: u32 = 2;
@@ -126,6 +127,10 @@ impl Schedule {
                 total = total.with(work);
                 body.insert(instruction.int(ID), (instruction, work));
             }
+            // A fusion of this name holds an all-reduce and a slice, and runs as a real reduce-scatter.
+            if computation.text(NAME).starts_with("all-reduce-scatter") {
+                total.collective = Some("reduce_scatter");
+            }
             totals.insert(computation.int(COMPUTATION_ID), total);
             bodies.insert(computation.int(COMPUTATION_ID), body);
         }
@@ -185,6 +190,38 @@ impl fmt::Display for Schedule {
         match &counts[..] {
             [] => f.write_str("no collectives"),
             _ => write!(f, "overlapped with compute: {}", counts.join(", ")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A module whose one instruction is a fusion that calls a computation of this name, with an all-reduce in it.
+    fn fusion_of(name: &str) -> Message {
+        let computation = |id: u64, name: &str, opcode: &str, called: &[u64]| {
+            let (mut instruction, mut computation) = (Message::default(), Message::default());
+            instruction.set_bytes(OPCODE, opcode).set_int(ID, id).set_ints(CALLED, called.iter().copied());
+            computation.set_bytes(NAME, name).set_int(COMPUTATION_ID, id).push(INSTRUCTIONS, &instruction);
+            computation
+        };
+        let [mut order, mut entry, mut schedule, mut module] = [(); 4].map(|()| Message::default());
+        order.set_ints(1, [2]);
+        entry.set_int(1, 2).push(2, &order);
+        schedule.push(1, &entry);
+        module.push(COMPUTATIONS, &computation(1, name, "all-reduce", &[]));
+        module.push(COMPUTATIONS, &computation(2, "main", "fusion", &[1]));
+        module.set_int(ENTRY, 2).push(SCHEDULE, &schedule);
+        module
+    }
+
+    #[test]
+    fn only_a_fusion_of_all_reduce_scatter_counts_as_a_reduce_scatter() {
+        for (name, kind) in [("all-reduce-scatter.3", "reduce_scatter"), ("fused_computation", "all_reduce")]
+        {
+            let found = Schedule::read(&fusion_of(name)).unwrap().transfers;
+            assert_eq!(found, [Transfer { kind: kind.to_owned(), overlapped: false }]);
         }
     }
 }

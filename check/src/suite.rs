@@ -1,8 +1,8 @@
 //! Every kind of module that the process group can launch on a mesh.
 
 use tpu_dist_collectives::{
-    Collective, DType, Error, Op, Permute, RaggedAllToAll, ReduceOp, ReplicaGroups, Ring, RingStep,
-    TensorType,
+    Collective, DType, DeviceId, Error, Forms, Op, Permute, RaggedAllToAll, ReduceOp, ReplicaGroups, Ring,
+    RingStep, TensorType,
 };
 use tpu_dist_topology::{Mesh, Topology};
 
@@ -83,13 +83,34 @@ fn others(size: usize) -> Vec<(String, Lowered)> {
     all
 }
 
+/// Collectives that are large enough for each of the [`Forms`].
+fn large(size: usize) -> [(String, Lowered); 6] {
+    let block = (Forms::ANYWHERE.large_bytes / size).next_multiple_of(1 << 14);
+    let sum = Op::ReduceScatter(ReduceOp::Sum);
+    [
+        ("flat", sum, DType::F32, vec![size * block]),
+        ("flat", sum, DType::BF16, vec![size * block]),
+        ("padded", sum, DType::BF16, vec![size * (block - 3)]),
+        ("matrix", sum, DType::BF16, vec![size * 256, 1024]),
+        ("flat", Op::AllGather, DType::F32, vec![block]),
+        ("flat", Op::AllGather, DType::BF16, vec![block]),
+    ]
+    .map(|(form, op, dtype, shape)| {
+        let collective = Collective { op, inputs: vec![TensorType::new(dtype, shape)] };
+        (format!("large {form} {} {dtype}", op.name()), Lowered::Collective(collective))
+    })
+}
+
 /// Each operation, on single and on coalesced tensors, for the world and for each axis of `mesh`.
 pub fn suite(topology: Topology, mesh: Option<&Mesh>) -> Result<Vec<Case>, Error> {
-    let world = ReplicaGroups::new(vec![(0..topology.device_count()).collect()])?;
+    let ids: Vec<_> = topology.devices().iter().map(|device| DeviceId(device.id)).collect();
+    let as_in_a_job =
+        |groups| ReplicaGroups::new(groups).map(|all| all.with_forms(Forms::on(topology), &ids));
+    let world = as_in_a_job(vec![(0..topology.device_count()).collect()])?;
     let mut splits = vec![("world".to_owned(), world)];
     let rings = mesh.iter().flat_map(|mesh| (0..mesh.axes().len()).map(|axis| mesh.rings(axis)));
     for (axis, rings) in rings.enumerate() {
-        let groups = ReplicaGroups::new(rings)?;
+        let groups = as_in_a_job(rings)?;
         if groups.group_size() > 1 && groups != splits[0].1 {
             splits.push((format!("axis {axis}"), groups));
         }
@@ -129,7 +150,7 @@ pub fn suite(topology: Topology, mesh: Option<&Mesh>) -> Result<Vec<Case>, Error
         add(format!("{split}: barrier"), Op::Barrier, Vec::new());
         let case =
             |(name, lowered)| Case { name: format!("{split}: {name}"), lowered, groups: groups.clone() };
-        cases.extend(others(size).into_iter().map(case));
+        cases.extend(others(size).into_iter().chain(large(size)).map(case));
     }
     Ok(cases)
 }

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use crate::{DType, ReplicaGroups, TensorType};
+use crate::forms::LANES;
+use crate::{DType, Forms, ReplicaGroups, TensorType};
 
 /// A parameter, or the result of an operation.
 #[derive(Clone)]
@@ -54,6 +55,10 @@ impl<'a> Builder<'a> {
         self.groups.group_size()
     }
 
+    pub fn forms(&self) -> Forms {
+        self.groups.forms()
+    }
+
     pub fn parameter(&mut self, ty: TensorType) -> Value {
         let value = Value { name: format!("%arg{}", self.parameters.len()), ty };
         self.parameters.push(value.clone());
@@ -70,7 +75,7 @@ impl<'a> Builder<'a> {
         value
     }
 
-    /// A tensor of type `ty` with `literal` in every element.
+    /// A tensor of type `ty` with `literal` in every element, or else with the elements that it lists.
     pub fn splat(&mut self, literal: &str, ty: &TensorType) -> Value {
         self.emit("constant", &[], &format!(" {{value = dense<{literal}> : {}}}", mlir(ty)), ty.clone())
     }
@@ -138,6 +143,45 @@ impl<'a> Builder<'a> {
         self.emit("slice", &[x], &rest, ty)
     }
 
+    /// `x`, with zeros at the end of dimension `dim` to make it `len` long.
+    pub fn pad(&mut self, x: &Value, dim: usize, len: usize) -> Value {
+        let (none, mut ty) = (vec![0; x.ty.shape.len()], x.ty.clone());
+        let mut added = none.clone();
+        (added[dim], ty.shape[dim]) = (len - ty.shape[dim], len);
+        let zero = if ty.dtype == DType::Bool {
+            "false"
+        } else if ty.dtype.is_float() {
+            "0.0"
+        } else {
+            "0"
+        };
+        let zero = self.splat(zero, &TensorType::new(ty.dtype, []));
+        let (none, added) = (array(&none), array(&added));
+        let rest =
+            format!(" {{edge_padding_low = {none}, edge_padding_high = {added}, interior_padding = {none}}}");
+        self.emit("pad", &[x, &zero], &rest, ty)
+    }
+
+    /// `x`, with its block `order[i]` as block `i`. It is one operation however many blocks there are.
+    fn reorder_blocks(&mut self, x: &Value, order: &[usize]) -> Value {
+        let block = match self.block_of(x).shape[..] {
+            // Unlike a row for each block, this shape has the layout of a flat tensor.
+            [count] if count.is_multiple_of(LANES) => vec![count / LANES, LANES],
+            [1, ref rest @ ..] => rest.to_vec(),
+            ref shape => shape.to_vec(),
+        };
+        let blocks = self.reshape(x, &[&[order.len()], &block[..]].concat());
+        let indices = self.splat(&format!("{order:?}"), &TensorType::new(DType::I32, [order.len()]));
+        let rest = format!(
+            " {{dimension_numbers = #stablehlo.gather<offset_dims = {:?}, collapsed_slice_dims = [0], \
+             start_index_map = [0], index_vector_dim = 1>, slice_sizes = {}}}",
+            (1..=block.len()).collect::<Vec<_>>(),
+            array(&[&[1], &block[..]].concat()),
+        );
+        let reordered = self.emit("gather", &[&blocks, &indices], &rest, blocks.ty.clone());
+        self.reshape(&reordered, &x.ty.shape)
+    }
+
     /// Block `index` of `x`, where `index` is a scalar known only at run time.
     pub fn block_at(&mut self, x: &Value, index: &Value) -> Value {
         self.rows_at(x, index, self.block_of(x).shape[0])
@@ -192,11 +236,13 @@ impl<'a> Builder<'a> {
         ty: TensorType,
     ) -> Value {
         self.channels += 1;
+        // Nothing is known of an all-to-all's order, and its blocks would have to be moved on both sides.
+        let order = self.groups.by_id().filter(|_| op != "all_to_all");
         let region = reducer.map_or(String::new(), |reducer| region(reducer, x.ty.dtype));
         let rest = format!(
             "{region} {{channel_handle = #stablehlo.channel_handle<handle = {}, type = 0>, {}, {extra}}}",
             self.channels,
-            self.replica_groups(),
+            self.replica_groups(order),
         );
         self.emit(op, &[x], &rest, ty)
     }
@@ -207,13 +253,25 @@ impl<'a> Builder<'a> {
 
     pub fn reduce_scatter(&mut self, x: &Value, reducer: &str) -> Value {
         let extra = "scatter_dimension = 0 : i64, use_global_device_ids";
-        self.collective("reduce_scatter", x, Some(reducer), extra, self.block_of(x))
+        let listed = self.groups.by_id().map(|members| self.reorder_blocks(x, members));
+        self.collective(
+            "reduce_scatter",
+            listed.as_ref().unwrap_or(x),
+            Some(reducer),
+            extra,
+            self.block_of(x),
+        )
     }
 
     pub fn all_gather(&mut self, x: &Value) -> Value {
         let mut ty = x.ty.clone();
         ty.shape[0] *= self.group_size();
-        self.collective("all_gather", x, None, "all_gather_dim = 0 : i64, use_global_device_ids", ty)
+        let listed =
+            self.collective("all_gather", x, None, "all_gather_dim = 0 : i64, use_global_device_ids", ty);
+        let Some(members) = self.groups.by_id() else { return listed };
+        let mut places: Vec<usize> = (0..members.len()).collect();
+        places.sort_by_key(|&place| members[place]);
+        self.reorder_blocks(&listed, &places)
     }
 
     pub fn all_to_all(&mut self, x: &Value) -> Value {
@@ -246,13 +304,18 @@ impl<'a> Builder<'a> {
             " {{call_target_name = \"ragged_all_to_all\", api_version = 4 : i32, \
              backend_config = {{channel_id = {} : i64, {}}}}}",
             self.channels,
-            self.replica_groups(),
+            self.replica_groups(None),
         );
         self.emit("custom_call", operands, &rest, operands[1].ty.clone())
     }
 
-    fn replica_groups(&self) -> String {
-        let groups = self.groups.groups();
+    /// With an `order`, each group lists its members in that.
+    fn replica_groups(&self, order: Option<&[usize]>) -> String {
+        let listed = |group: &Vec<u32>| match order {
+            Some(members) => members.iter().map(|&member| group[member]).collect(),
+            None => group.clone(),
+        };
+        let groups: Vec<Vec<u32>> = self.groups.groups().iter().map(listed).collect();
         format!("replica_groups = dense<{groups:?}> : tensor<{}x{}xi64>", groups.len(), self.group_size())
     }
 

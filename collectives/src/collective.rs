@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, ReduceOp};
+use crate::{DType, DeviceId, Error, Forms, ReduceOp};
 
 /// A tensor's element type and shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -85,10 +85,16 @@ pub struct Module {
 
 /// An equal split of all devices into groups. The numbers are positions in the device assignment.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ReplicaGroups(Vec<Vec<u32>>);
+pub struct ReplicaGroups {
+    groups: Vec<Vec<u32>>,
+    forms: Forms,
+    /// For one group that is to be listed in the order of its devices' ids: the member at each place of that list.
+    by_id: Option<Vec<usize>>,
+}
 
 impl ReplicaGroups {
-    /// Checks the split. Order inside a group matters; the order of the groups does not.
+    /// Checks the split. Order inside a group matters; the order of the groups does not. Its forms are
+    /// [plain](Forms::PLAIN).
     pub fn new(mut groups: Vec<Vec<u32>>) -> Result<Self, Error> {
         let size = groups.first().map_or(0, Vec::len);
         if size == 0 {
@@ -106,21 +112,49 @@ impl ReplicaGroups {
             }
         }
         groups.sort_unstable();
-        Ok(Self(groups))
+        Ok(Self { groups, forms: Forms::PLAIN, by_id: None })
+    }
+
+    /// The same groups, for modules that use `forms` and give the same results. `ids` has the id of the device at
+    /// each position. If it does not, the forms that depend on ids are left out.
+    pub fn with_forms(self, forms: Forms, ids: &[DeviceId]) -> Self {
+        let by_id = match &self.groups[..] {
+            [all] if ids.len() == all.len() => {
+                let mut members: Vec<usize> = (0..all.len()).collect();
+                members.sort_by_key(|&member| ids[all[member] as usize]);
+                Some(members)
+            }
+            _ => None,
+        };
+        let is_in_id_order = by_id.as_ref().is_some_and(|members| members.is_sorted());
+        Self {
+            groups: self.groups,
+            // Blocks that must be put back take a pass over HBM anyway.
+            forms: Forms { bare_gather: forms.bare_gather && is_in_id_order, ..forms },
+            by_id: by_id.filter(|_| forms.id_order && !is_in_id_order),
+        }
+    }
+
+    pub(crate) fn forms(&self) -> Forms {
+        self.forms
+    }
+
+    pub(crate) fn by_id(&self) -> Option<&[usize]> {
+        self.by_id.as_deref()
     }
 
     /// Members per group.
     pub fn group_size(&self) -> usize {
-        self.0[0].len()
+        self.groups[0].len()
     }
 
     /// Devices in all groups together.
     pub fn devices(&self) -> usize {
-        self.0.len() * self.group_size()
+        self.groups.len() * self.group_size()
     }
 
     /// The groups, sorted.
     pub fn groups(&self) -> &[Vec<u32>] {
-        &self.0
+        &self.groups
     }
 }

@@ -17,6 +17,7 @@
 mod builder;
 mod collective;
 mod dtype;
+mod forms;
 mod lower;
 mod permute;
 mod ragged;
@@ -27,6 +28,7 @@ mod ring;
 
 pub use collective::{Collective, Module, Op, Operand, ReplicaGroups, TensorType};
 pub use dtype::DType;
+pub use forms::Forms;
 pub use permute::Permute;
 pub use ragged::RaggedAllToAll;
 pub use rank::{DeviceId, GroupRank, WorldRank, name_ranks};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::builder::{Builder, Value};
+use crate::forms::LANES;
 use crate::reduction::{divide_integers, integer_mean, reduced_as, scale, unscale};
 use crate::{Collective, DType, Error, Module, Op, Operand, ReduceOp, ReplicaGroups, TensorType};
 
@@ -127,7 +128,12 @@ fn lower_batch(
     let (dtype, size) = (inputs[0].ty.dtype, b.group_size());
     let (blocks, _) = op.blocks(size);
     let moves = !matches!(op, Op::AllReduce(_) | Op::ReduceScatter(_));
-    let wire = if moves { moved_as(dtype) } else { cut_as(dtype) };
+    let wire = match inputs {
+        // The module then holds the transfer alone, and nothing that could touch a bit.
+        [only] if op == Op::AllGather && b.forms().is_bare(&only.ty, size) => dtype,
+        _ if moves => moved_as(dtype),
+        _ => cut_as(dtype),
+    };
     let inputs: Vec<Value> = inputs.iter().map(|input| b.bitcast(input, wire)).collect();
 
     let joined = match &inputs[..] {
@@ -214,6 +220,28 @@ pub(crate) fn reducer(op: ReduceOp) -> &'static str {
     }
 }
 
+/// A reduce-scatter of `[blocks, rows, 128]`. The padding is reduced apart from the data, and then dropped.
+fn reduce_scatter_tiles(b: &mut Builder, x: &Value, reducer: &str, rows: usize) -> Value {
+    let (blocks, mut shape) = (b.group_size(), x.ty.shape.clone());
+    let block = x.ty.count() / blocks;
+    // A reshape that keeps 128 last is free, so whole rows are padded where the block has them.
+    let unit: &[usize] = if block.is_multiple_of(LANES) { &[LANES] } else { &[] };
+    let [len, padded_len] = [block, rows * LANES].map(|count| count / unit.iter().product::<usize>());
+
+    let mut tiles = b.reshape(x, &[&[blocks, len], unit].concat());
+    if len < padded_len {
+        tiles = b.pad(&tiles, 1, padded_len);
+    }
+    let tiles = b.reshape(&tiles, &[blocks, rows, LANES]);
+    let mut own = b.reduce_scatter(&tiles, reducer);
+    if len < padded_len {
+        own = b.reshape(&own, &[rows * LANES]);
+        own = b.slice(&own, 0, 0, block);
+    }
+    shape[0] /= blocks;
+    b.reshape(&own, &shape)
+}
+
 /// The reducing transfer itself.
 fn combine(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool) -> Value {
     let reducer = reducer(op);
@@ -221,7 +249,10 @@ fn combine(b: &mut Builder, x: &Value, op: ReduceOp, scatter: bool) -> Value {
         return b.all_reduce(x, reducer);
     }
     if x.ty.dtype.size() < 8 {
-        return b.reduce_scatter(x, reducer);
+        return match b.forms().tiled_rows(&x.ty, b.group_size()) {
+            Some(rows) => reduce_scatter_tiles(b, x, reducer, rows),
+            None => b.reduce_scatter(x, reducer),
+        };
     }
     // libtpu emulates 64-bit types and has few reduce_scatters for them: swap the blocks and fold them here.
     let all = b.all_to_all(x);

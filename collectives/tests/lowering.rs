@@ -1,6 +1,7 @@
 //! What can be said of a module without running it. Its results are checked in `virtual-slice`'s tests.
 
 use tpu_dist_collectives::*;
+use tpu_dist_topology::Topology;
 
 fn pairs() -> ReplicaGroups {
     ReplicaGroups::new(vec![vec![0, 2], vec![1, 3]]).unwrap()
@@ -103,4 +104,56 @@ fn rank_lists_fold_runs() {
     assert_eq!(name(&[2]), "rank 2");
     assert_eq!(name(&[3, 0, 1]), "ranks 0,1,3");
     assert_eq!(name(&[0, 1, 2, 3, 8]), "ranks 0-3,8");
+}
+
+/// The world's module on a slice, with the members in id order or in its reverse.
+fn on_slice(name: &str, slices: u32, is_reversed: bool, op: Op, dtype: DType, shape: &[usize]) -> String {
+    let topology = Topology::new(name.parse().unwrap(), slices).unwrap();
+    let ids: Vec<_> = topology.devices().iter().map(|device| DeviceId(device.id)).collect();
+    let mut members: Vec<_> = (0..topology.device_count()).collect();
+    members.sort_by_key(|&member| i64::from(ids[member as usize].0) * if is_reversed { -1 } else { 1 });
+    let groups = ReplicaGroups::new(vec![members]).unwrap().with_forms(Forms::on(topology), &ids);
+    Collective { op, inputs: vec![TensorType::new(dtype, shape)] }.lower(&groups).unwrap().text
+}
+
+#[test]
+fn a_large_flat_reduce_scatter_is_whole_tiles_of_the_type_that_travels_if_padding_is_cheap() {
+    let cases: [(&str, DType, &[usize], &str); 10] = [
+        ("v6e:2x2", DType::F32, &[4 * 65_536], "4x512x128xf32"),
+        ("v6e:2x2", DType::F32, &[4 * 65_535], "262140xf32"),
+        ("v6e:2x2", DType::F32, &[4, 65_537], "4x520x128xf32"),
+        ("v6e:2x2", DType::BF16, &[4 * 131_073], "4x1040x128xbf16"),
+        ("v6e:2x2", DType::F16, &[4 * 131_073], "4x1032x128xf32"),
+        ("v6e:2x2", DType::I8, &[4 * 262_145], "4x2080x128xi8"),
+        ("v6e:2x2", DType::F32, &[1024, 1024], "1024x1024xf32"),
+        ("v6e:16x16", DType::F32, &[256 * 1821], "256x16x128xf32"),
+        ("v6e:16x16", DType::F32, &[256 * 1820], "465920xf32"),
+        ("v6e:1x1", DType::F32, &[1 << 20], "1048576xf32"),
+    ];
+    for (slice, dtype, shape, operand) in cases {
+        let text = on_slice(slice, 1, false, Op::ReduceScatter(ReduceOp::Sum), dtype, shape);
+        let expected = format!("use_global_device_ids}} : (tensor<{operand}>)");
+        assert!(text.contains(&expected), "{dtype}{shape:?} on {slice}: {text}");
+    }
+}
+
+#[test]
+fn a_bf16_all_gather_is_bare_only_where_it_is_expected_to_stay_native() {
+    let cases: [(&str, u32, bool, &[usize], bool); 10] = [
+        ("v6e:2x2", 1, false, &[1 << 17], true),
+        ("v5p:4x4x4", 1, false, &[64, 128], true),
+        ("v6e:2x2", 1, true, &[1 << 17], false),
+        ("v5p:4x4x4", 1, true, &[64, 128], false),
+        ("v5p:4x4x4", 2, false, &[64, 128], false),
+        ("v6e:8x8", 1, false, &[1 << 17], false),
+        ("v6e:2x2", 1, false, &[1 << 16], false),
+        ("v6e:2x2", 1, false, &[(1 << 17) + 1024], false),
+        ("v5p:4x4x4", 1, false, &[72, 128], false),
+        ("v5p:4x4x4", 1, false, &[64, 129], false),
+    ];
+    for (slice, slices, is_reversed, shape, is_bare) in cases {
+        let text = on_slice(slice, slices, is_reversed, Op::AllGather, DType::BF16, shape);
+        let operations = text.matches("\"stablehlo.").count();
+        assert_eq!((operations == 1, !text.contains("ui16")), (is_bare, is_bare), "{shape:?} on {slice}");
+    }
 }

@@ -51,5 +51,5 @@ pub use runtime::host::Memory;
 pub use runtime::messages::Message;
 pub use runtime::work::Work;
 pub use runtime::world::{World, drain_or_exit};
-pub use settings::{Frontend, Handshake, Settings, Subgroups, TransferSizes};
+pub use settings::{FormChoice, Frontend, Handshake, Settings, Subgroups, TransferSizes};
 pub use state::stats::{count_staged, stats};

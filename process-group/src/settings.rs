@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tpu_dist_settings::{Env, describe_unknown, unknown_names, vars};
-pub use tpu_dist_settings::{Handshake, Subgroups, TransferSizes};
+pub use tpu_dist_settings::{FormChoice, Handshake, Subgroups, TransferSizes};
 
 use crate::error::Result;
 
@@ -41,6 +41,10 @@ pub struct Settings {
     pub subgroups: Subgroups,
     /// `TPU_DIST_TRANSFERS`.
     pub transfers: TransferSizes,
+    /// `TPU_DIST_FORMS`.
+    pub forms: FormChoice,
+    /// `TPU_DIST_SPARSECORE`.
+    pub sparsecore: bool,
     /// How long a device may be stuck after a fault before its process is ended, if it ever is: `TPU_DIST_STUCK_EXIT`.
     pub stuck_exit: Option<Duration>,
     /// How long a vote waits for sibling groups that are merely late: `TPU_DIST_VOTE_GRACE`.
@@ -104,6 +108,8 @@ impl Settings {
             },
             subgroups: env.value(vars::TPU_DIST_SUBGROUPS)?,
             transfers: env.value(vars::TPU_DIST_TRANSFERS)?,
+            forms: env.value(vars::TPU_DIST_FORMS)?,
+            sparsecore: env.value(vars::TPU_DIST_SPARSECORE)?,
             stuck_exit: env.value(vars::TPU_DIST_STUCK_EXIT)?,
             vote_grace: env.value(vars::TPU_DIST_VOTE_GRACE)?,
             heartbeat_timeout: env.value(vars::TPU_DIST_HEARTBEAT_TIMEOUT)?,

@@ -108,6 +108,13 @@ impl Executor for Core {
         python(|py| self.executor.call_method0(py, "position")?.extract(py))
     }
 
+    fn device(
+        &self,
+        rank: tpu_dist_collectives::WorldRank,
+    ) -> pg::Result<Option<tpu_dist_topology::DeviceRecord>> {
+        python(|py| crate::mesh::own_device(py, rank.0).map(Some))
+    }
+
     fn compile(&self, module: &Module) -> pg::Result<Object> {
         python(|py| self.executor.call_method1(py, "compile", describe(module)))
     }
@@ -246,7 +253,7 @@ impl Device {
         sides: Sides<'py>,
         replica_groups: Vec<Vec<u32>>,
     ) -> PyResult<(Bound<'py, PyList>, Option<Description>)> {
-        let groups = ReplicaGroups::new(replica_groups).map_err(invalid)?;
+        let groups = group.0.in_rank_order(replica_groups).map_err(raise)?;
         let (packing, module) =
             group.0.lower_fused(tensors::describe(&request, &sides)?.0, &groups).map_err(raise)?;
         Ok((slots(sides.0.py(), &packing)?, module.as_ref().map(describe)))

@@ -45,6 +45,24 @@ struct OwnDevice {
     slice: Option<u32>,
 }
 
+impl OwnDevice {
+    fn record(self, rank: u32) -> DeviceRecord {
+        DeviceRecord {
+            rank,
+            id: self.id,
+            kind: self.kind,
+            slice: self.slice.unwrap_or(0),
+            coords: [0, 1, 2].map(|dim| self.coords.get(dim).copied().unwrap_or(0)),
+            core: self.core.unwrap_or(0),
+        }
+    }
+}
+
+/// This process's device, as that of `rank`.
+pub(crate) fn own_device(py: Python, rank: u32) -> PyResult<DeviceRecord> {
+    Ok(py.import("tpu_dist._core")?.call_method0("own_device")?.extract::<OwnDevice>()?.record(rank))
+}
+
 #[derive(IntoPyObject)]
 struct PlacedDevice {
     rank: u32,
@@ -144,14 +162,7 @@ fn plan_job_mesh(
     dcn_shape: Option<&Bound<PyAny>>,
     traffic: Option<Vec<f64>>,
 ) -> PyResult<MeshPlan> {
-    let record = |(rank, device): (u32, OwnDevice)| DeviceRecord {
-        rank,
-        id: device.id,
-        kind: device.kind,
-        slice: device.slice.unwrap_or(0),
-        coords: [0, 1, 2].map(|dim| device.coords.get(dim).copied().unwrap_or(0)),
-        core: device.core.unwrap_or(0),
-    };
+    let record = |(rank, device): (u32, OwnDevice)| device.record(rank);
     let job = Job::new(&(0..).zip(devices).map(record).collect::<Vec<_>>(), twisted).map_err(invalid)?;
     job.place(&request(shape, dcn_shape, traffic)?).map(MeshPlan).map_err(invalid)
 }

@@ -70,6 +70,11 @@ impl World {
     }
 
     #[getter]
+    fn compiler_options(&self) -> Vec<&'static str> {
+        self.inner.compiler_options().to_vec()
+    }
+
+    #[getter]
     fn any_rank_dumps(&self) -> bool {
         self.inner.any_rank_dumps()
     }

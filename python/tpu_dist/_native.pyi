@@ -93,6 +93,7 @@ class World:
     dump: Path | None
     any_rank_dumps: bool
     uses_transfers: bool
+    compiler_options: list[str]
     def __init__(
         self,
         store: Any,

@@ -84,7 +84,7 @@ class World:
         so none waits in the runtime for another, and `DeviceMesh` finds its device chosen."""
         is_tpu_job = _environment.is_set("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _environment.has_device()
         if self.spans_job and is_tpu_job and _environment.number_if_any("WORLD_SIZE") == self.size:
-            from tpu_dist._core import seams, transfers
+            from tpu_dist._core import offload, seams, transfers
 
             def start() -> transfers.Transfers | None:
                 seams.start_runtime()
@@ -95,6 +95,7 @@ class World:
 
             self.device.start(group, start)
             self.is_started = True
+            offload.switches = self.native.compiler_options
 
     @functools.cached_property
     def _positions(self) -> list[int]:

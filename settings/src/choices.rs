@@ -22,6 +22,17 @@ pub enum Subgroups {
     Host,
 }
 
+/// Which forms collectives are lowered to: `TPU_DIST_FORMS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FormChoice {
+    /// Those that libtpu is expected to keep native on the job's slice.
+    Auto,
+    /// The same, with a group of all devices in id order on every slice.
+    Ordered,
+    /// Each collective in the shape and the order that it is given.
+    Plain,
+}
+
 /// Which tensors go from device to device where no module can take them: `TPU_DIST_TRANSFERS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransferSizes {

@@ -26,7 +26,7 @@ mod setting;
 pub mod vars;
 
 pub use audit::{check, describe_unknown, unknown_names};
-pub use choices::{Handshake, Subgroups, TransferSizes};
+pub use choices::{FormChoice, Handshake, Subgroups, TransferSizes};
 pub use env::Env;
 pub use place::{
     Attempt, Changes, MEGASCALE_PORT, OneOf, Place, PlaceError, Tpus, VirtualSlice, rank_variables,

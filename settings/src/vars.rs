@@ -1,6 +1,6 @@
 //! The table. `docs/settings.md` is checked against it, and so is every name in the Python package.
 
-use crate::choices::{Handshake, Subgroups, TransferSizes};
+use crate::choices::{FormChoice, Handshake, Subgroups, TransferSizes};
 use crate::form::{
     Address, Choice, List, LogFilter, Number, OrOff, Order, Port, Rank, Seconds, Switch, Text, TextOrOff,
 };
@@ -50,6 +50,13 @@ table! {
         words: &[("large", TransferSizes::Large), ("all", TransferSizes::All), ("host", TransferSizes::Host)],
         off: Some(TransferSizes::Host),
     }, default "large";
+    /// Which forms collectives are lowered to.
+    TPU_DIST_FORMS: Choice<FormChoice> = Choice {
+        words: &[("auto", FormChoice::Auto), ("ordered", FormChoice::Ordered), ("plain", FormChoice::Plain)],
+        off: Some(FormChoice::Plain),
+    }, default "auto";
+    /// Whether the compiler is asked to run collectives on the SparseCore.
+    TPU_DIST_SPARSECORE: Switch, default "0";
     /// How long a vote waits for siblings that show no sign of what they do. It waits this long only once.
     TPU_DIST_VOTE_GRACE: Seconds = UP_TO_A_DAY, default "10";
     /// How long after a fault a rank whose device is stuck exits.

@@ -55,6 +55,21 @@ impl Generation {
         if matches!(self, Self::V5e | Self::V6e) { 2 } else { 3 }
     }
 
+    /// The compiler's switches that move collectives to the SparseCore, as far as libtpu 0.0.55 was seen to follow
+    /// them. On tpu7x they are on by default.
+    pub fn sparsecore_options(self) -> &'static [&'static str] {
+        const ALL: &[&str] = &[
+            "xla_tpu_enable_sparse_core_collective_offload_all_reduce",
+            "xla_tpu_enable_sparse_core_collective_offload_all_gather",
+            "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter",
+        ];
+        match self {
+            Self::V6e | Self::Tpu7x => ALL,
+            Self::V5p => &ALL[..1],
+            _ => &[],
+        }
+    }
+
     /// The chips in a whole pod, which no slice exceeds.
     pub(crate) fn max_chips(self) -> u32 {
         match self {

@@ -93,11 +93,15 @@ impl Job {
         self.topology
     }
 
-    /// As [`Topology::place`], with the job's own ranks and ids. Which chip goes where does not depend on them.
+    /// As [`Topology::place`], with the job's own ranks and ids. Which chip goes where does not depend on the ranks.
     pub fn place(&self, request: &MeshRequest) -> Result<Mesh, Error> {
-        let mut mesh = self.topology.place(request)?;
-        for (rank, device) in mesh.ranks.iter_mut().zip(&mut mesh.devices) {
-            (*rank, device.id) = self.owners[*rank as usize];
+        let mut devices = self.topology.devices();
+        for (device, &(_, id)) in devices.iter_mut().zip(&self.owners) {
+            device.id = id;
+        }
+        let mut mesh = self.topology.place_devices(request, &devices)?;
+        for rank in &mut mesh.ranks {
+            (*rank, _) = self.owners[*rank as usize];
         }
         Ok(mesh)
     }

@@ -94,6 +94,12 @@ impl Mesh {
             "\nhops: the longest send between ring neighbours. load: the most sends on one link.".into(),
         );
         lines.push(format!("Times are a model, not a measurement: a ring all-reduce of {size} per device."));
+        lines.push("Fewer hops is a model too: XLA builds its own rings, and need not follow it.".into());
+        if self.topology.slice().needs_id_order()
+            && self.axes.iter().any(|axis| axis.size == self.topology.device_count())
+        {
+            lines.push("The plan is device-id order, the only one in which libtpu was seen to keep collectives native here.".into());
+        }
         lines.join("\n")
     }
 

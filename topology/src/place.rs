@@ -2,7 +2,8 @@
 //!
 //! Each coordinate of a chip is written as digits of mixed radix, and each mesh axis owns some of them.
 //! [`search`] picks the owners, and [`ring`] orders each axis's digits into a ring. The result is then
-//! routed link by link, beside a few plain orders, and the cheapest wins.
+//! routed link by link, beside a few plain orders, and the cheapest wins. The exception is a mesh of one axis on a
+//! slice that [needs id order](crate::Slice::needs_id_order), which gets that order whatever the model says.
 
 mod frame;
 mod ring;
@@ -58,12 +59,16 @@ impl Goal {
 impl Topology {
     /// Lays a mesh out on the devices. The result depends on nothing but the topology and the request.
     pub fn place(&self, request: &MeshRequest) -> Result<Mesh, Error> {
+        self.place_devices(request, &self.devices())
+    }
+
+    /// The same for [`devices`](Self::devices) that may have other ids.
+    pub(crate) fn place_devices(&self, request: &MeshRequest, devices: &[Device]) -> Result<Mesh, Error> {
         request.check(*self)?;
         let (shape, busiest_first) = (&request.shape, request.busiest_first());
         let dcn = request.dcn_shape.clone().unwrap_or_else(|| request.default_dcn_shape(self.slices()));
         let within: Vec<_> = shape.iter().zip(&dcn).map(|(size, slices)| size / slices).collect();
         let goal = Goal::new(self.slice().generation(), request);
-        let devices = self.devices();
         let measure = |ranks: &[u32]| {
             let layout: Vec<Device> = ranks.iter().map(|&rank| devices[rank as usize]).collect();
             AxisCost::measure(*self, shape, &layout)
@@ -74,25 +79,35 @@ impl Topology {
             rating
         };
 
-        let demands: Vec<_> = (busiest_first.iter().filter(|&&axis| within[axis] > 1))
-            .map(|&axis| Demand { axis, within: within[axis], slices: dcn[axis] })
-            .collect();
-        // Rank order goes first, so that it stays wherever nothing beats it.
-        let mut layouts = vec![(0..self.slice().device_count()).collect()];
-        let frames = Frame::all(self.slice());
-        layouts.extend(frames.iter().filter_map(|frame| self.search(frame, &demands, &goal)));
-        layouts.extend(self.plain_orders(&frames[0]));
-
-        let plain: Vec<_> = (0..self.device_count()).collect();
+        let mut plain: Vec<_> = (0..self.device_count()).collect();
         let rank_order = measure(&plain);
-        let spread_out = layouts.iter().map(|layout| spread(layout, &within, &dcn));
-        let measured = spread_out.map(|ranks| (measure(&ranks), ranks));
-        // Over the whole job, rank order may cut rings unevenly at a slice's edge, so it loses ties.
-        let unplanned = request.dcn_shape.is_none().then(|| (rank_order.clone(), plain));
-        let (axes, ranks) = measured.chain(unplanned).min_by_key(|(axes, _)| rate(axes)).unwrap_or_default();
+        let (axes, ranks) = if self.slice().needs_id_order() && shape.contains(&self.device_count()) {
+            plain.sort_by_key(|&rank| devices[rank as usize].id);
+            (measure(&plain), plain)
+        } else {
+            let demands: Vec<_> = (busiest_first.iter().filter(|&&axis| within[axis] > 1))
+                .map(|&axis| Demand { axis, within: within[axis], slices: dcn[axis] })
+                .collect();
+            let layouts = self.layouts(&demands, &goal);
+            let spread_out = layouts.iter().map(|layout| spread(layout, &within, &dcn));
+            let measured = spread_out.map(|ranks| (measure(&ranks), ranks));
+            // Over the whole job, rank order may cut rings unevenly at a slice's edge, so it loses ties.
+            let unplanned = request.dcn_shape.is_none().then(|| (rank_order.clone(), plain));
+            measured.chain(unplanned).min_by_key(|(axes, _)| rate(axes)).unwrap_or_default()
+        };
         let warnings = if request.dcn_shape.is_none() { warnings(&axes, &busiest_first) } else { Vec::new() };
         let devices = ranks.iter().map(|&rank| devices[rank as usize]).collect();
         Ok(Mesh { topology: *self, ranks, devices, axes, rank_order, warnings })
+    }
+
+    /// The layouts of one slice that are worth routing.
+    fn layouts(&self, demands: &[Demand], goal: &Goal) -> Vec<Vec<u32>> {
+        // Rank order goes first, so that it stays wherever nothing beats it.
+        let mut layouts = vec![(0..self.slice().device_count()).collect()];
+        let frames = Frame::all(self.slice());
+        layouts.extend(frames.iter().filter_map(|frame| self.search(frame, demands, goal)));
+        layouts.extend(self.plain_orders(&frames[0]));
+        layouts
     }
 
     /// The best layout of one slice in this frame, as row-major ranks.

@@ -81,6 +81,12 @@ impl Slice {
         }
     }
 
+    /// Whether a group of all devices must be listed in the order of their ids: on 3-D slices from 4x4x4 up. In other
+    /// orders libtpu 0.0.55 made all-reduces of its all-gathers and reduce-scatters, on v5p and tpu7x.
+    pub fn needs_id_order(&self) -> bool {
+        self.generation != Generation::Tpu8i && self.dims.iter().all(|&length| length >= 4)
+    }
+
     /// The block of chips that one host holds.
     pub fn host_dims(&self) -> [u32; 3] {
         let [x, y, _] = self.dims;

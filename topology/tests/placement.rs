@@ -48,6 +48,12 @@ fn no_worse(ours: &[(u32, u32)], theirs: &[(u32, u32)]) -> bool {
     ours.iter().rev().le(theirs.iter().rev())
 }
 
+fn is_one_axis_on_a_large_3d_slice(topology: Topology, shape: &[u32]) -> bool {
+    let slice = topology.slice();
+    let is_large = slice.dims().iter().min() >= Some(&4) && slice.generation() != Generation::Tpu8i;
+    is_large && shape.iter().filter(|&&size| size > 1).count() == 1
+}
+
 fn records(topology: Topology) -> Vec<DeviceRecord> {
     let kind = topology.slice().generation().device_kind();
     let record = |(rank, Device { id, slice, coords, core, .. })| DeviceRecord {
@@ -63,7 +69,7 @@ fn records(topology: Topology) -> Vec<DeviceRecord> {
 
 #[test]
 fn every_known_case_is_matched_or_beaten() {
-    let (mut cases, mut beats_jax, mut beats_best) = (0, 0, 0);
+    let (mut cases, mut by_id, mut beats_jax, mut beats_best) = (0, 0, 0, 0);
     for line in include_str!("mesh_cases.txt").lines().filter(|line| !line.starts_with('#')) {
         let fields: Vec<_> = line.split(" | ").collect();
         let numbers =
@@ -71,24 +77,51 @@ fn every_known_case_is_matched_or_beaten() {
         let pairs = |field| numbers(field).chunks(2).map(|pair| (pair[0], pair[1])).collect::<Vec<_>>();
         let mesh = place(fields[0], numbers(1)[0], &numbers(2));
         let ours = score(fields[0].parse().unwrap(), &numbers(2), mesh.devices());
-        assert!(no_worse(&ours, &pairs(4)), "{line}: ours is {ours:?}");
         cases += 1;
+        if is_one_axis_on_a_large_3d_slice(mesh.topology(), &numbers(2)) {
+            assert!(mesh.devices().is_sorted_by_key(|device| device.id), "{line}");
+            by_id += 1;
+            continue;
+        }
+        assert!(no_worse(&ours, &pairs(4)), "{line}: ours is {ours:?}");
         beats_jax += u32::from(!no_worse(&pairs(3), &ours));
         beats_best += u32::from(ours != pairs(4));
     }
     println!("{cases} cases: better than JAX on {beats_jax}, and than the best known on {beats_best}");
-    assert_eq!((cases, beats_jax), (43, 38), "the README and docs/performance.md give these counts");
+    assert_eq!(
+        (cases, by_id, beats_jax),
+        (43, 2, 36),
+        "the README and docs/performance.md give these counts"
+    );
 }
 
 #[test]
 fn a_whole_slice_is_a_ring_of_neighbours() {
-    for name in ["v5e:2x2", "v6e:2x4", "v4:2x2x3", "v5e:6x6", "tpu7x:2x2x1", "v5p:4x4x8_twisted", "8t:4x4x12"]
-    {
+    for name in ["v5e:2x2", "v6e:2x4", "v4:2x2x3", "v5e:6x6", "tpu7x:2x2x1", "v5p:2x4x8", "8t:4x4x3"] {
         let slice: Slice = name.parse().unwrap();
         let mesh = place(name, 1, &[slice.device_count()]);
         let ring = mesh.devices();
         for (from, to) in ring.iter().zip(ring.iter().cycle().skip(1)) {
             assert!(slice.hops(from.coords, to.coords).unwrap() <= 1, "{name}: {from:?} to {to:?}");
+        }
+    }
+}
+
+#[test]
+fn one_axis_on_a_large_3d_slice_follows_the_ids_that_the_job_has() {
+    for (name, slices) in [("v5p:4x4x4", 1), ("tpu7x:4x4x4", 2), ("v5p:4x4x8_twisted", 1), ("8t:4x4x12", 1)] {
+        let topology = topology(name, slices);
+        let (count, mut records) = (topology.device_count(), records(topology));
+        for record in &mut records {
+            (record.rank, record.id) = (count - 1 - record.rank, 7 + record.rank * 5 % count);
+        }
+        let job = Job::new(&records, topology.slice().twisted()).unwrap();
+        records.sort_by_key(|record| record.id);
+        let expected: Vec<_> = records.iter().map(|record| record.rank).collect();
+        for shape in [vec![count], vec![1, count, 1]] {
+            let mesh = job.place(&MeshRequest::new(shape)).unwrap();
+            assert_eq!(mesh.ranks(), expected, "{name}");
+            assert!(mesh.table(&[], 1).contains("device-id order"));
         }
     }
 }
@@ -255,7 +288,11 @@ proptest! {
 
         // Staying off DCN counts for more than any ICI cost.
         let rating = |axes: &[AxisCost]| axes.iter().rev().map(|a| (a.slices > 1, a.link_load, a.hops)).collect::<Vec<_>>();
-        prop_assert!(rating(mesh.axes()) <= rating(mesh.rank_order()));
+        if is_one_axis_on_a_large_3d_slice(topology, &shape) {
+            prop_assert!(mesh.devices().is_sorted_by_key(|device| device.id));
+        } else {
+            prop_assert!(rating(mesh.axes()) <= rating(mesh.rank_order()));
+        }
         if !slice.twisted() && slice.generation() != Generation::Tpu8i {
             prop_assert_eq!(reported(mesh.axes()), score(slice, &shape, mesh.devices()));
             prop_assert_eq!(reported(mesh.rank_order()), score(slice, &shape, &devices));

@@ -5,6 +5,7 @@ use std::fs;
 use tempfile::TempDir;
 use tpu_dist_pjrt::proto::Message;
 use tpu_dist_pjrt::{CompileOptions, Program, Value, raw_slice, sys};
+use tpu_dist_settings::{Env, vars};
 
 use crate::client::Client;
 use crate::engine::ask;
@@ -60,11 +61,14 @@ fn engine_options(given: &CompileOptions) -> Result<CompileOptions> {
     let fixed = fixed_flags();
     let is_for_tpus = |name: &str| name.starts_with("xla_tpu_") || name.starts_with("xla_jf_");
     let is_fixed = |name: &str| fixed.iter().any(|(flag, _)| *flag == name);
-    let options = given
-        .clone()
-        .portable()
-        .without_debug_option(FUSION_TYPES)?
-        .retain_flags(|name| !is_for_tpus(name) && !is_fixed(name))?;
+    let is_verbose = Env::of_process().value(vars::TPU_DIST_VIRTUAL_VERBOSE)?;
+    let is_kept = |name: &str| {
+        if is_verbose && is_for_tpus(name) {
+            eprintln!("tpu-dist: the virtual slice ignores the compiler option {name}");
+        }
+        !is_for_tpus(name) && !is_fixed(name)
+    };
+    let options = given.clone().portable().without_debug_option(FUSION_TYPES)?.retain_flags(is_kept)?;
     Ok(fixed.into_iter().fold(options, |options, (name, value)| options.with_flag(name, value)))
 }
 

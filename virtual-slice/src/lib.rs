@@ -33,6 +33,7 @@ mod job;
 mod layouts;
 mod lifetimes;
 mod order;
+mod padding;
 mod plan;
 mod quiet;
 mod rewrite;

@@ -1,6 +1,7 @@
 //! The seam between the process group and a core.
 
-use tpu_dist_collectives::{Module, TensorType};
+use tpu_dist_collectives::{Module, TensorType, WorldRank};
+use tpu_dist_topology::DeviceRecord;
 
 use crate::call::packing::Packing;
 use crate::error::Result;
@@ -15,6 +16,11 @@ pub trait Executor: Send + Sync + 'static {
 
     /// Where this process's device stands in the device assignment that `compile` uses.
     fn position(&self) -> Result<u32>;
+
+    /// This process's device, as that of `rank`. Unless every rank gives one, no module's form depends on the slice.
+    fn device(&self, _rank: WorldRank) -> Result<Option<DeviceRecord>> {
+        Ok(None)
+    }
 
     /// Compiles for one replica, with a partition on every device of the job.
     fn compile(&self, module: &Module) -> Result<Self::Program>;

@@ -342,6 +342,11 @@ impl<E: Executor> DeviceRoute<E> {
 }
 
 impl Group {
+    /// The replica groups for a fused graph whose device assignment is in rank order, from lists of ranks.
+    pub fn in_rank_order(&self, groups: Vec<Vec<u32>>) -> Result<ReplicaGroups> {
+        Ok(self.world.device.with_forms(ReplicaGroups::new(groups)?, true))
+    }
+
     /// The module for one collective inside a fused graph. Nothing in it may depend on the rank, so it cannot
     /// have a root or a factor, and an all-to-all must have equal parts.
     pub fn lower_fused(&self, call: Call, groups: &ReplicaGroups) -> Result<(Packing, Option<Module>)> {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tpu_dist_collectives::{DeviceId, Module, TensorType};
+use tpu_dist_collectives::{DeviceId, Module, TensorType, WorldRank};
 use tpu_dist_fabric::TICK;
-use tpu_dist_pjrt::{Buffer, Client, CompileOptions, Executable, Program};
+use tpu_dist_pjrt::{Buffer, Client, CompileOptions, Executable, Program, Value};
+use tpu_dist_topology::DeviceRecord;
 
 use super::executor::{Executor, Transfers};
 use crate::error::{Error, Result};
@@ -54,6 +55,23 @@ impl Executor for PjrtExecutor {
 
     fn position(&self) -> Result<u32> {
         Ok(self.position)
+    }
+
+    fn device(&self, rank: WorldRank) -> Result<Option<DeviceRecord>> {
+        let Some(own) = self.client.local_devices()?.pop() else { return Ok(None) };
+        let Some(Value::Ints(coords)) = own.attributes.get("coords") else { return Ok(None) };
+        let number = |name: &str| match own.attributes.get(name) {
+            Some(&Value::Int(number)) => number as u32,
+            _ => 0,
+        };
+        Ok(Some(DeviceRecord {
+            rank: rank.0,
+            id: own.id.0,
+            kind: own.kind.clone(),
+            slice: number("slice_index"),
+            coords: [0, 1, 2].map(|dim| coords.get(dim).map_or(0, |&at| at as u32)),
+            core: number("core_on_chip"),
+        }))
     }
 
     fn compile(&self, module: &Module) -> Result<Executable> {

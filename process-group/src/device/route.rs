@@ -23,6 +23,7 @@ use crate::state::launches::Event;
 use crate::state::recorder::Route;
 use crate::state::started::Started;
 use crate::state::stats::Counter;
+use crate::state::wiring::{self, Wiring};
 use crate::state::world::WorldCore;
 
 /// The bit beside a rank's position that says that its core has transfers.
@@ -135,7 +136,22 @@ impl<E: Executor> DeviceRoute<E> {
             .device
             .has_transfers
             .store(all.iter().all(|each| each & HAS_TRANSFERS != 0), Ordering::Relaxed);
-        Ok(self.positions.get_or_init(|| all.into_iter().map(|position| position as u32).collect()))
+        let positions: Vec<u32> = all.into_iter().map(|position| position as u32).collect();
+        self.exchange_devices(started, &positions)?;
+        Ok(self.positions.get_or_init(|| positions))
+    }
+
+    fn exchange_devices(&self, started: &Started, positions: &[u32]) -> Result<()> {
+        let (world, settings) = (&self.world, &self.world.settings);
+        let [name, place] = wiring::to_words(self.executor.device(world.rank)?.as_ref());
+        let (names, places) =
+            (self.gather(started, name, Gather::All)?, self.gather(started, place, Gather::All)?);
+        let words = names.into_iter().zip(places).map(<[u64; 2]>::from);
+        let wiring = world.device.wiring.get_or_init(|| Wiring::new(words, positions, settings.forms));
+        if settings.sparsecore && wiring.sparsecore_options().is_empty() && world.rank.0 == 0 {
+            settings.frontend.warn("TPU_DIST_SPARSECORE has no effect here: it is for v5p, v6e and tpu7x");
+        }
+        Ok(())
     }
 
     pub(super) fn replica_groups(
@@ -148,6 +164,7 @@ impl<E: Executor> DeviceRoute<E> {
         let position = |rank: &WorldRank| if by_rank { rank.0 } else { positions[rank.index()] };
         let groups = partition.iter().map(|members| members.iter().map(position).collect());
         ReplicaGroups::new(groups.collect())
+            .map(|groups| self.world.device.with_forms(groups, by_rank))
             .map_err(|error| Error::Backend(format!("each rank must drive one device of its own: {error}")))
     }
 }

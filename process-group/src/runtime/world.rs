@@ -124,6 +124,12 @@ impl World {
         self.0.size > 1 && self.0.settings.transfers != TransferSizes::Host
     }
 
+    /// The switches to turn on for each compile of a module with collectives, once the device has started.
+    pub fn compiler_options(&self) -> &'static [&'static str] {
+        let wiring = self.0.device.wiring.get().filter(|_| self.0.settings.sparsecore);
+        wiring.map_or(&[], |wiring| wiring.sparsecore_options())
+    }
+
     /// Whether any rank saves its modules. That changes where a region is cut, so all ranks must follow it.
     pub fn any_rank_dumps(&self) -> bool {
         self.0.any_rank_dumps
@@ -148,8 +154,13 @@ impl World {
         let listener = control::Listener::bind(join.address)
             .map_err(|error| failed(&format!("{}: {error}", join.address)))?;
         let choices = format!(
-            "TPU_DIST_HANDSHAKE={:?} TPU_DIST_SUBGROUPS={:?} TPU_DIST_TRANSFERS={:?}",
-            settings.handshake, settings.subgroups, settings.transfers
+            "TPU_DIST_HANDSHAKE={:?} TPU_DIST_SUBGROUPS={:?} TPU_DIST_TRANSFERS={:?} TPU_DIST_FORMS={:?} \
+             TPU_DIST_SPARSECORE={}",
+            settings.handshake,
+            settings.subgroups,
+            settings.transfers,
+            settings.forms,
+            u8::from(settings.sparsecore)
         );
         let own = Extra {
             control: listener.addr(),

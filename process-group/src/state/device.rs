@@ -4,10 +4,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tpu_dist_collectives::ReplicaGroups;
 use tpu_dist_compile_handshake::Listings;
 
 use crate::error::{Error, Failure};
 use crate::state::launches::Launches;
+use crate::state::wiring::Wiring;
 
 #[derive(Default)]
 pub(crate) struct DeviceState {
@@ -25,6 +27,8 @@ pub(crate) struct DeviceState {
     pub order: Mutex<()>,
     /// Whether every rank's core has transfers.
     pub has_transfers: AtomicBool,
+    /// Set as the ranks exchange their positions.
+    pub wiring: OnceLock<Wiring>,
     /// Read by each ring that runs, and written to post a launch.
     pub rings: RwLock<()>,
     /// How many threads are deferring work in a region, which another thread's launch would cut.
@@ -44,6 +48,14 @@ impl DeviceState {
             true => Clearance { _shared: None, _alone: Some(self.rings.try_write()?) },
             false => Clearance { _shared: Some(self.rings.try_read()?), _alone: None },
         })
+    }
+
+    /// As [`Wiring::apply`].
+    pub fn with_forms(&self, groups: ReplicaGroups, by_rank: bool) -> ReplicaGroups {
+        match self.wiring.get() {
+            Some(wiring) => wiring.apply(groups, by_rank),
+            None => groups,
+        }
     }
 
     pub fn failure(&self) -> Option<&Failure> {

@@ -10,5 +10,6 @@ pub mod queue;
 pub mod recorder;
 pub mod started;
 pub mod stats;
+pub mod wiring;
 pub mod world;
 pub mod writer;

@@ -19,6 +19,8 @@ class _Region(threading.local):
         """With their results. The core would drop one whose results are unused."""
         self.world: _native.World | None = None
         """The one whose rings wait for the region. Their launches would cut it on their members alone."""
+        self.options = contextlib.ExitStack()
+        """Ends the compiler options that hold in the region."""
 
 
 region = _Region()

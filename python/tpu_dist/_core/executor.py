@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tpu_dist._core import deferred, events, seams, witnesses
+from tpu_dist._core import deferred, events, offload, seams, witnesses
 from tpu_dist._errors import DistBackendError
 from tpu_dist._native import lower_copy
 from tpu_dist._regions import guard, open_in, state
@@ -93,7 +93,8 @@ class Program:
         If it needs a witness, that is its last result.
         """
         if self._runner is None:
-            self._runner = self._compile(inputs)
+            with offload.apply():
+                self._runner = self._compile(inputs)
         # PJRT checks only an argument's size, so the module would take another layout for its own.
         return list(self._runner([fresh_copy(each) if custom_layout(each) else each for each in inputs]))
 

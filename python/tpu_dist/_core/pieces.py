@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from tpu_dist import _backend, _environment, _native, _threads, _world
-from tpu_dist._core import capacity, constants, deferred, executor, nodes, seams
+from tpu_dist._core import capacity, constants, deferred, executor, nodes, offload, seams
 from tpu_dist._core.offsets import AtOffsets, offsets_of, unboxed
 from tpu_dist._core.recipes import Recipe, Ref, describe
 from tpu_dist._packages import version_of
@@ -305,7 +305,8 @@ class Fusable(_Artifact):  # type: ignore[misc]
             if layout not in variant.fused:
                 world = backends[0].world
                 tracing = dict(zip(backends, map(world.as_ranks, replica_groups), strict=True))
-                variant.fused[layout] = self._compile_fused(args, tracing, world)
+                with offload.apply():
+                    variant.fused[layout] = self._compile_fused(args, tracing, world)
             compiled, checks = variant.fused[layout]
             *outputs, witness = compiled(*args)
             executor.note_witness(witness)

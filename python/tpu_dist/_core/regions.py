@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from tpu_dist import _backlog, _callbacks, _threads, _world
-from tpu_dist._core import deferred, seams
+from tpu_dist._core import deferred, offload, seams
 from tpu_dist._regions import guard, open_in, state
 
 
@@ -25,6 +25,7 @@ def take_over() -> None:
                     open_in.add(threading.get_ident())
                 deferred.cut()
                 seams.modes._push_eager_mode(seams.modes.DEFER_AND_FUSE)
+                deferred.region.options = offload.apply()
             state.depth += 1
         cores_enter()
 
@@ -37,6 +38,7 @@ def take_over() -> None:
                 try:
                     deferred.cut()
                 finally:
+                    deferred.region.options.close()
                     seams.modes._pop_eager_mode()
                     open_in.discard(threading.get_ident())
                     deferred.release_rings()

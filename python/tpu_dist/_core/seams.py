@@ -46,6 +46,9 @@ class _Seam:
 loader = _Seam("_loader", "load")
 compile_backend = _Seam("_internal.compile._backend", "TpuBackend _TPU_DECOMPOSITIONS")
 compiler = _Seam("_internal.compile.compiler", "StaticCompiler CompiledArtifact has_dynamic_symints")
+compiler_options = _Seam(
+    "_internal.compiler_options.compiler_options_impl", "push_compiler_options pop_compiler_options"
+)
 split_compiler = _Seam("_internal.compile.split_compiler", "SplitCompiler _SplitCompiledExecutable")
 mlir = _Seam(
     "_internal.compile.tpu_torch_compile",

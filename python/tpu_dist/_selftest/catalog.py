@@ -43,6 +43,7 @@ CHECKS = {
     "restart": Check("runtime.restart", "the chips can be opened again after the kill", needs=("kill",)),
     "warm-cache": Check("cache.warm", "new processes find that module cached", 2, ("cold-cache", "kill")),
     "timings": Check("timings.beside_the_core", "five collectives are timed beside torch-tpu's group", 2),
+    "forms": Check("forms.beside_the_plain", "each form is right, and timed beside the plain one", 2),
     "peer-exit": Check("runtime.peer_exit", "a rank outlives a peer that exits early, and is told", 2),
 }
 _FRAME = {START: "the ranks meet and open their devices", EXIT: "the ranks exit cleanly"}

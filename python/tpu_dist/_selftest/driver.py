@@ -20,8 +20,10 @@ from tpu_dist.cli import _jobs
 SPARE_SECONDS = 60
 """Beyond the workers' own deadlines, for tpurun to restart them."""
 SETTINGS_UNDER_TEST = [
+    "TPU_DIST_FORMS",
     "TPU_DIST_HANDSHAKE",
     "TORCH_TPU_SPMD_HANDSHAKE_STAGE",
+    "TPU_DIST_SPARSECORE",
     "TPU_DIST_SUBGROUPS",
     "TPU_DIST_TRANSFERS",
     "TPU_DIST_VOTE_GRACE",

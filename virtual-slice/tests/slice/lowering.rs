@@ -1,6 +1,8 @@
 //! Every operation, reduce op and element type of our lowering, run and compared with the reference.
 
-use tpu_dist_collectives::{Collective, DType, DeviceId, Op, Operand, ReduceOp, ReplicaGroups, TensorType};
+use tpu_dist_collectives::{
+    Collective, DType, DeviceId, Forms, Op, Operand, ReduceOp, ReplicaGroups, TensorType,
+};
 use tpu_dist_pjrt::{Buffer, Client, CompileOptions, Plugin, Program, Value};
 
 use crate::harness::{engine, on_slice};
@@ -23,8 +25,9 @@ impl Devices<'_> {
     }
 
     /// Checks every operation, with one tensor of each shape for each element type that suits it.
-    fn check_all(&self, groups: &[&[u32]], shapes: &[&[usize]]) {
+    fn check_all(&self, groups: &[&[u32]], shapes: &[&[usize]], forms: Forms) {
         let groups = ReplicaGroups::new(groups.iter().map(|group| group.to_vec()).collect()).unwrap();
+        let groups = groups.with_forms(forms, self.ids);
         let mut random = fastrand::Rng::with_seed(5);
         let mut check = |op, suits: &dyn Fn(DType) -> bool| {
             let dtypes = DType::ALL.iter().filter(|&&dtype| suits(dtype));
@@ -126,29 +129,51 @@ impl Devices<'_> {
     }
 }
 
-fn on_xla(groups: &[&[u32]], shapes: &[&[usize]]) {
+fn on_xla(groups: &[&[u32]], shapes: &[&[usize]], forms: Forms) {
     let count = groups.concat().len();
     let options = [("cpu_device_count", Value::Int(count as i64))];
     let client = Plugin::load(engine()).unwrap().client(&options).unwrap();
     let ids: Vec<_> = client.devices().unwrap().iter().map(|device| device.id).collect();
     Devices { client: &client, ids: &ids, local: (0..count).collect(), on_xla: true }
-        .check_all(groups, shapes);
+        .check_all(groups, shapes, forms);
 }
 
 #[test]
 fn xla_runs_single_tensors_on_the_world() {
-    on_xla(&[&[0, 1, 2, 3]], &[&[8, 5]]);
+    on_xla(&[&[0, 1, 2, 3]], &[&[8, 5]], Forms::PLAIN);
 }
 
 #[test]
 fn xla_runs_coalesced_tensors_on_unordered_groups_of_three() {
-    on_xla(&[&[4, 0, 2], &[1, 5, 3]], &[&[3, 7], &[2, 9]]);
+    on_xla(&[&[4, 0, 2], &[1, 5, 3]], &[&[3, 7], &[2, 9]], Forms::PLAIN);
 }
 
 #[test]
 fn the_virtual_slice_runs_them_across_two_slices() {
     on_slice("v5e:1x2", 2, |rank| {
-        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }
-            .check_all(&[&[2, 0, 3, 1]], &[&[2, 10]]);
+        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }.check_all(
+            &[&[2, 0, 3, 1]],
+            &[&[2, 10]],
+            Forms::PLAIN,
+        );
+    });
+}
+
+/// Tiles at any size, and id order on any slice.
+const EVERY_FORM: Forms = Forms { large_bytes: 0, id_order: true, bare_gather: false };
+
+#[test]
+fn xla_runs_padded_tiles_of_coalesced_tensors_on_three_devices_in_id_order() {
+    on_xla(&[&[2, 0, 1]], &[&[3 * 4001], &[3, 7]], EVERY_FORM);
+}
+
+#[test]
+fn the_virtual_slice_runs_padded_tiles_in_id_order_across_two_slices() {
+    on_slice("v5e:1x2", 2, |rank| {
+        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }.check_all(
+            &[&[2, 0, 3, 1]],
+            &[&[4 * 31 * 128]],
+            EVERY_FORM,
+        );
     });
 }
