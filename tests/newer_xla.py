@@ -1,4 +1,4 @@
-"""Runs modules on jaxlib's XLA, which is newer than the virtual slice's engine and has collectives of its own.
+"""Runs modules on jaxlib's XLA, which is newer than the virtual slice's engine and has its own collectives.
 
 It does so in a child process that has no torch. Only jaxlib's CPU client is made, so nothing looks for a TPU.
 """

@@ -1,4 +1,4 @@
-"""The forms that are meant to stay native on a TPU's links: tiles, id order, and a bf16 all_gather with no bitcasts.
+"""The forms that are meant to stay native on a TPU: tiles, id order, and a bf16 all_gather with no bitcasts.
 
 The virtual slice's ranks, positions and ids are three different orders, and each case permutes its group too.
 """

@@ -25,9 +25,8 @@ impl Devices<'_> {
     }
 
     /// Checks every operation, with one tensor of each shape for each element type that suits it.
-    fn check_all(&self, groups: &[&[u32]], shapes: &[&[usize]], forms: Forms) {
+    fn check_all(&self, groups: &[&[u32]], shapes: &[&[usize]]) {
         let groups = ReplicaGroups::new(groups.iter().map(|group| group.to_vec()).collect()).unwrap();
-        let groups = groups.with_forms(forms, self.ids);
         let mut random = fastrand::Rng::with_seed(5);
         let mut check = |op, suits: &dyn Fn(DType) -> bool| {
             let dtypes = DType::ALL.iter().filter(|&&dtype| suits(dtype));
@@ -53,6 +52,32 @@ impl Devices<'_> {
             check(op, &|_| true);
         }
         check(Op::Barrier, &|_| false);
+    }
+
+    /// Checks each operation that a form changes, on a group of all devices, with tiles at any size.
+    fn check_forms(&self, members: &[u32]) {
+        use DType::{BF16, Bool, F16, F32, F64, I8, I64};
+        let forms = Forms { large_bytes: 0, id_order: true, bare_gather: false };
+        let groups = ReplicaGroups::new(vec![members.to_vec()]).unwrap().with_forms(forms, self.ids);
+        let mut random = fastrand::Rng::with_seed(8);
+        let cases: [(Op, &[DType], &[usize]); 9] = [
+            (Op::ReduceScatter(ReduceOp::Avg), &[F16, F32], &[1001]),
+            (Op::ReduceScatter(ReduceOp::Min), &[Bool, I8], &[31 * 128]),
+            (Op::ReduceScatter(ReduceOp::PremulSum), &[F32, F64], &[1000, 7]),
+            (Op::ReduceScatter(ReduceOp::Sum), &[I64, BF16], &[5]),
+            (Op::Scatter, &[BF16, F64], &[2047]),
+            (Op::AllGather, DType::ALL, &[1, 6]),
+            (Op::AllToAll, &[F32], &[3]),
+            (Op::Broadcast, &[F32, F64], &[3]),
+            (Op::AllReduce(ReduceOp::Sum), &[F32], &[3]),
+        ];
+        for (op, dtypes, blocks) in cases {
+            let of = |dtype| blocks.iter().map(move |block| TensorType::new(dtype, [members.len() * block]));
+            let collective = Collective { op, inputs: dtypes.iter().copied().flat_map(of).collect() };
+            let is_padded = collective.lower(&groups).unwrap().text.contains("stablehlo.pad");
+            assert_eq!(is_padded, blocks[0] >= 1000, "{op:?}");
+            self.check(&collective, &groups, &mut random);
+        }
     }
 
     fn check(&self, collective: &Collective, groups: &ReplicaGroups, random: &mut fastrand::Rng) {
@@ -129,51 +154,40 @@ impl Devices<'_> {
     }
 }
 
-fn on_xla(groups: &[&[u32]], shapes: &[&[usize]], forms: Forms) {
-    let count = groups.concat().len();
+fn on_xla(count: usize, body: impl FnOnce(Devices)) {
     let options = [("cpu_device_count", Value::Int(count as i64))];
     let client = Plugin::load(engine()).unwrap().client(&options).unwrap();
     let ids: Vec<_> = client.devices().unwrap().iter().map(|device| device.id).collect();
-    Devices { client: &client, ids: &ids, local: (0..count).collect(), on_xla: true }
-        .check_all(groups, shapes, forms);
+    body(Devices { client: &client, ids: &ids, local: (0..count).collect(), on_xla: true });
 }
 
 #[test]
 fn xla_runs_single_tensors_on_the_world() {
-    on_xla(&[&[0, 1, 2, 3]], &[&[8, 5]], Forms::PLAIN);
+    on_xla(4, |devices| devices.check_all(&[&[0, 1, 2, 3]], &[&[8, 5]]));
 }
 
 #[test]
 fn xla_runs_coalesced_tensors_on_unordered_groups_of_three() {
-    on_xla(&[&[4, 0, 2], &[1, 5, 3]], &[&[3, 7], &[2, 9]], Forms::PLAIN);
+    on_xla(6, |devices| devices.check_all(&[&[4, 0, 2], &[1, 5, 3]], &[&[3, 7], &[2, 9]]));
 }
 
 #[test]
 fn the_virtual_slice_runs_them_across_two_slices() {
     on_slice("v5e:1x2", 2, |rank| {
-        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }.check_all(
-            &[&[2, 0, 3, 1]],
-            &[&[2, 10]],
-            Forms::PLAIN,
-        );
+        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }
+            .check_all(&[&[2, 0, 3, 1]], &[&[2, 10]]);
     });
 }
 
-/// Tiles at any size, and id order on any slice.
-const EVERY_FORM: Forms = Forms { large_bytes: 0, id_order: true, bare_gather: false };
-
 #[test]
-fn xla_runs_padded_tiles_of_coalesced_tensors_on_three_devices_in_id_order() {
-    on_xla(&[&[2, 0, 1]], &[&[3 * 4001], &[3, 7]], EVERY_FORM);
+fn xla_runs_the_forms_on_three_devices() {
+    on_xla(3, |devices| devices.check_forms(&[2, 0, 1]));
 }
 
 #[test]
-fn the_virtual_slice_runs_padded_tiles_in_id_order_across_two_slices() {
+fn the_virtual_slice_runs_the_forms_across_two_slices() {
     on_slice("v5e:1x2", 2, |rank| {
-        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }.check_all(
-            &[&[2, 0, 3, 1]],
-            &[&[4 * 31 * 128]],
-            EVERY_FORM,
-        );
+        Devices { client: &rank.client, ids: &rank.ids, local: vec![rank.index], on_xla: false }
+            .check_forms(&[2, 0, 3, 1]);
     });
 }
