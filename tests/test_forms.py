@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import tpu_dist
-from pool import Pool, fresh_world
+from pool import ROOT, Pool, fresh_world, run_job
 from reference import bits, reduced, values
 from test_collectives import counted
 from test_fusion import modules
@@ -219,6 +219,20 @@ def test_the_modules_of_a_4x4x4_slice_are_right_on_the_newer_xla():
         assert ("stablehlo.gather" in text) == (groups == "world")
         runs.append((Case(op, torch.bfloat16, (block,), (members[groups],)), text, ids, range(64)))
     assert_right_on_the_newer_xla(runs)
+
+
+def test_a_job_on_a_4x4x4_slice_lists_its_devices_by_id_unasked(tmp_path):
+    """The example needs no torch, so 64 of it fit. Its device assignment is in id order."""
+    example = ROOT / "target/release/examples/pjrt_collectives"
+    code, output = run_job(
+        "--virtual", "v5p:4x4x4", "--no-python", example, env={"TPU_DIST_DUMP": str(tmp_path)}
+    )
+    assert code == 0, output[-4000:]
+    for rank in range(64):
+        assert f"[rank{rank}]: all_gather {[10.0 * each for each in range(64)]}" in output
+        assert f"[rank{rank}]: reduce_scatter [{630.0 + rank}]" in output
+    moved = [text for text in modules(tmp_path, 0).values() if "stablehlo.gather" in text]
+    assert [listed_ids(text, range(64)) for text in moved] == [list(range(64))] * 2
 
 
 def options_seen(switch):

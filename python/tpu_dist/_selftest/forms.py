@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tpu_dist import _bench, _core
+from tpu_dist._core import offload
 from tpu_dist._selftest import cases
 from tpu_dist._selftest.context import Context
 
@@ -94,5 +95,6 @@ def beside_the_plain(context: Context) -> None:
                 size = block * context.size * form.dtype.itemsize
                 row = rows.setdefault(form.name, {"op": form.op, "bytes": size, "seconds": {}})
                 row["seconds"] |= _bench.compare({label: step}, seconds, "tpu")
+                row["compiler_options"] = offload.switches
         if context.rank == 0:
             context.findings.observe(**rows)
