@@ -10,6 +10,8 @@ import random
 import re
 import tempfile
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import newer_xla
 import pytest
@@ -200,6 +202,24 @@ def test_a_small_slice_keeps_rank_order_and_plain_has_no_new_form(ranks, tmp_pat
     scatter, gather = ranks.run(run_cases, cases, tmp_path, "skinny", forms)[0]
     assert listed_ids(scatter, assignment) == ids
     assert ("x128x" in scatter, "bitcast_convert" not in gather) == (not forms, not forms)
+
+
+def with_one_unknown_device(case, folder):
+    from tpu_dist import _core
+
+    with (
+        mock.patch.object(_core, "own_device", side_effect=KeyError("coords"))
+        if dist.get_rank() == 1
+        else nullcontext()
+    ):
+        return run_cases([case], folder, "skinny", "ordered")
+
+
+def test_if_one_device_does_not_say_where_it_is_no_rank_goes_by_ids(ranks, tmp_path):
+    assignment, ids, _ = layout(ranks)
+    case = Case("SUM", torch.float32, (MIB // 16,), ((0, 1, 2, 3),))
+    for [text] in ranks.run(with_one_unknown_device, case, tmp_path):
+        assert listed_ids(text, assignment) == ids and "x128x" in text
 
 
 def test_the_modules_of_a_4x4x4_slice_are_right_on_the_newer_xla():

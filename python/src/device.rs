@@ -112,7 +112,7 @@ impl Executor for Core {
         &self,
         rank: tpu_dist_collectives::WorldRank,
     ) -> pg::Result<Option<tpu_dist_topology::DeviceRecord>> {
-        python(|py| crate::mesh::own_device(py, rank.0).map(Some))
+        python(|py| crate::mesh::own_device(py, rank.0))
     }
 
     fn compile(&self, module: &Module) -> pg::Result<Object> {

@@ -1,6 +1,6 @@
 //! Mesh placement, for `tpu_dist.mesh` and `tpu-dist mesh`.
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use tpu_dist_topology::{AxisCost, DeviceRecord, Job, Mesh, MeshRequest, Topology};
 
@@ -58,9 +58,15 @@ impl OwnDevice {
     }
 }
 
-/// This process's device, as that of `rank`.
-pub(crate) fn own_device(py: Python, rank: u32) -> PyResult<DeviceRecord> {
-    Ok(py.import("tpu_dist._core")?.call_method0("own_device")?.extract::<OwnDevice>()?.record(rank))
+/// This process's device, as that of `rank`. One that lacks an attribute is unknown, and its job still starts.
+pub(crate) fn own_device(py: Python, rank: u32) -> PyResult<Option<DeviceRecord>> {
+    let described = py.import("tpu_dist._core")?.call_method0("own_device");
+    match described.and_then(|device| device.extract::<OwnDevice>()) {
+        Err(error) if error.is_instance_of::<PyKeyError>(py) || error.is_instance_of::<PyTypeError>(py) => {
+            Ok(None)
+        }
+        device => Ok(Some(device?.record(rank))),
+    }
 }
 
 #[derive(IntoPyObject)]

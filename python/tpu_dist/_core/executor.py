@@ -82,7 +82,8 @@ class Program:
             results = self.call(parameters)
             if self.needs_witness:
                 results.append(torch.ones(1, dtype=torch.int32, device="tpu"))
-            compiled = seams.mlir.traverse_and_compile(results, parameters, module_name=name)
+            with offload.apply():
+                compiled = seams.mlir.traverse_and_compile(results, parameters, module_name=name)
         finally:
             seams.modes._pop_eager_mode()
         return seams.mlir.make_compiled_runner(compiled.executable)
@@ -93,8 +94,7 @@ class Program:
         If it needs a witness, that is its last result.
         """
         if self._runner is None:
-            with offload.apply():
-                self._runner = self._compile(inputs)
+            self._runner = self._compile(inputs)
         # PJRT checks only an argument's size, so the module would take another layout for its own.
         return list(self._runner([fresh_copy(each) if custom_layout(each) else each for each in inputs]))
 
