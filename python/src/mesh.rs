@@ -1,6 +1,6 @@
 //! Mesh placement, for `tpu_dist.mesh` and `tpu-dist mesh`.
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use tpu_dist_topology::{AxisCost, DeviceRecord, Job, Mesh, MeshRequest, Topology};
 
@@ -43,6 +43,30 @@ struct OwnDevice {
     coords: Vec<u32>,
     core: Option<u32>,
     slice: Option<u32>,
+}
+
+impl OwnDevice {
+    fn record(self, rank: u32) -> DeviceRecord {
+        DeviceRecord {
+            rank,
+            id: self.id,
+            kind: self.kind,
+            slice: self.slice.unwrap_or(0),
+            coords: [0, 1, 2].map(|dim| self.coords.get(dim).copied().unwrap_or(0)),
+            core: self.core.unwrap_or(0),
+        }
+    }
+}
+
+/// This process's device, as that of `rank`. One that lacks an attribute is unknown, and its job still starts.
+pub(crate) fn own_device(py: Python, rank: u32) -> PyResult<Option<DeviceRecord>> {
+    let described = py.import("tpu_dist._core")?.call_method0("own_device");
+    match described.and_then(|device| device.extract::<OwnDevice>()) {
+        Err(error) if error.is_instance_of::<PyKeyError>(py) || error.is_instance_of::<PyTypeError>(py) => {
+            Ok(None)
+        }
+        device => Ok(Some(device?.record(rank))),
+    }
 }
 
 #[derive(IntoPyObject)]
@@ -144,14 +168,7 @@ fn plan_job_mesh(
     dcn_shape: Option<&Bound<PyAny>>,
     traffic: Option<Vec<f64>>,
 ) -> PyResult<MeshPlan> {
-    let record = |(rank, device): (u32, OwnDevice)| DeviceRecord {
-        rank,
-        id: device.id,
-        kind: device.kind,
-        slice: device.slice.unwrap_or(0),
-        coords: [0, 1, 2].map(|dim| device.coords.get(dim).copied().unwrap_or(0)),
-        core: device.core.unwrap_or(0),
-    };
+    let record = |(rank, device): (u32, OwnDevice)| device.record(rank);
     let job = Job::new(&(0..).zip(devices).map(record).collect::<Vec<_>>(), twisted).map_err(invalid)?;
     job.place(&request(shape, dcn_shape, traffic)?).map(MeshPlan).map_err(invalid)
 }

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tpu_dist._core import deferred, events, seams, witnesses
+from tpu_dist._core import deferred, events, offload, seams, witnesses
 from tpu_dist._errors import DistBackendError
 from tpu_dist._native import Runner, lower_copy
 from tpu_dist._regions import guard, open_in, state
@@ -82,7 +82,8 @@ class Program:
             results = self.call(parameters)
             if self.needs_witness:
                 results.append(torch.ones(1, dtype=torch.int32, device="tpu"))
-            compiled = seams.mlir.traverse_and_compile(results, parameters, module_name=name)
+            with offload.apply():
+                compiled = seams.mlir.traverse_and_compile(results, parameters, module_name=name)
         finally:
             seams.modes._pop_eager_mode()
         layouts = [_default_layout(tensor.dtype, tensor.shape) for tensor in inputs]
