@@ -27,6 +27,9 @@ TESTS = {
     "FSDP1's hybrid groups": (
         "test_right_results.py::test_fsdp1_shards_over_the_host_and_saves_to_rank_0s_memory[HYBRID_SHARD]"
     ),
+    "FSDP2's chunks along a later dimension": (
+        "test_fsdp_copies.py::test_a_copy_is_right_and_does_not_grow_with_the_job[gradient-1]"
+    ),
     "the backend name tpu_dist": (
         "test_startup.py::test_importing_the_core_first_still_gives_our_backend_and_no_noise"
     ),

@@ -17,6 +17,7 @@ _TITAN = "torchtitan 0.4.0"
 _ACCELERATE = "accelerate 1.16"
 _LOCAL_RANK = "LOCAL_RANK must mean this process's device"
 _HOLDS_GIL = "Transfers need the GIL, and torch would hold it while it waits for the device"
+_FSDP2_COLLECTIVES = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
 _LIGHTNING_CONNECTORS = (
     "lightning_fabric.connector",
     "lightning.fabric.connector",
@@ -358,6 +359,21 @@ TABLE = (
         "It would take a host for one rank, and shard nothing",
         _TORCH,
         "_patches.indices:in_hybrid_fsdp1",
+    ),
+    Patch(
+        "aten::split_with_sizes_copy",
+        "torch-tpu gives FSDP2's copy out of an all-gather two operations for each rank",
+        _CORE,
+        AT_IMPORT,
+        "_patches.fsdp_copies:split_by_slices",
+    ),
+    _at_import_of(
+        _FSDP2_COLLECTIVES,
+        "FSDP2's chunks along a later dimension",
+        "torch-tpu would compile a slice for each rank, where one transposition does",
+        _TORCH,
+        "_patches.fsdp_copies:transpose_chunks",
+        _FSDP2_COLLECTIVES,
     ),
     Patch(
         "AOTAutogradCacheDetails",
