@@ -5,13 +5,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{io, process, thread};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tpu_dist_collectives::WorldRank;
 
-use crate::proto::after;
-use crate::shared::{Command, Gathering, Shared, Slot, Ticket};
+use crate::local::SharedBoard;
+use crate::proto::{Ballots, RoundEnd, after};
+use crate::shared::{Command, Gathering, Shared, Slot, State, Ticket};
 use crate::{
-    Config, Error, Failure, Gather, GroupCall, Listener, Loss, Observer, Offer, Proposal, Survey, quic,
+    Config, Error, Failure, Gather, GroupCall, Listener, Loss, Observer, Offer, Proposal, SharedMemory,
+    Survey, Verdict, quic,
 };
 
 /// The driver keeps its own deadlines. A caller waits this much longer, in case an observer blocks it.
@@ -32,8 +34,21 @@ pub struct ControlPlane {
 impl ControlPlane {
     /// Joins the job, and returns once this rank's links in the tree are up.
     pub fn start(listener: Listener, config: Config, observer: Arc<dyn Observer>) -> Result<Self, Error> {
+        Self::start_sharing(listener, config, observer, None)
+    }
+
+    /// The same, for ranks that may all have one `memory`. If they do, they can [vote there](Self::vote_locally).
+    pub fn start_sharing(
+        listener: Listener,
+        config: Config,
+        observer: Arc<dyn Observer>,
+        memory: Option<Box<dyn SharedMemory>>,
+    ) -> Result<Self, Error> {
         let (rank, wait) = (config.rank, config.connect_timeout.saturating_add(5 * DRIVER_SLACK));
-        let shared = Arc::<Shared>::default();
+        let board = memory.map(|memory| Arc::new(SharedBoard::join(memory, rank)));
+        let ballots = board.is_some().then(|| Ballots::new(rank, config.peers.len() as u32));
+        let state = Mutex::new(State { board, ballots, ..State::default() });
+        let shared = Arc::new(Shared { state, ..Shared::default() });
         let (ready, started) = mpsc::channel();
         let thread = thread::Builder::new().name("tpu-dist-ctl".into()).spawn({
             let shared = shared.clone();
@@ -54,6 +69,10 @@ impl ControlPlane {
             return Err(state.refusal(self.rank));
         }
         let launch = state.launches;
+        if let Some(ballots) = &mut state.ballots {
+            ballots.handle_post(launch, &offer);
+        }
+        state.close_round();
         state.posts.push(offer);
         if let Some((_, failure)) = state.limit.as_ref().filter(|(limit, _)| launch >= *limit) {
             // The driver comes to the same failure from the same offer, and tells the observer.
@@ -63,15 +82,33 @@ impl ControlPlane {
             return Err(state.refusal(self.rank));
         }
         state.launches += 1;
-        if !std::mem::replace(&mut state.flush_armed, true) {
-            drop(state);
-            self.shared.wake_driver.notify_one();
-        }
+        self.arm_flush(state);
         Ok(launch)
+    }
+
+    /// Tries to settle a proposal in the ranks' shared memory, which takes 25 ms at most and no other thread.
+    ///
+    /// It gives a [`Launch`](Verdict::Launch) on every rank or on none. With `None`, [`propose`](Self::propose) it.
+    pub fn vote_locally(&self, offer: &Offer, proposal: Proposal) -> Option<Verdict> {
+        let mut state = self.shared.state.lock();
+        let board = state.board.clone().filter(|_| state.failure.is_none() && state.limit.is_none())?;
+        let (launch, confirmed) = (state.launches, state.confirmed);
+        let ballot = state.ballots.as_mut()?.ballot(launch, confirmed, offer, proposal)?;
+        if MutexGuard::unlocked(&mut state, || board.vote(launch, ballot)) == RoundEnd::Closed {
+            return None;
+        }
+        let (verdict, agreement) = state.ballots.as_mut()?.handle_agreed(launch, offer, proposal, ballot);
+        state.posts.clear();
+        state.agreements.push(agreement);
+        (state.launches, state.confirmed) = (launch + 1, launch + 1);
+        self.shared.progress.notify_all();
+        self.arm_flush(state);
+        Some(verdict)
     }
 
     /// Offers for the next launch number, which a [`Launch`](crate::Verdict::Launch) verdict takes.
     pub fn propose(&self, offer: Offer, proposal: Proposal) -> Ticket {
+        self.shared.state.lock().close_round();
         self.request(|ticket| Command::Propose(offer, proposal, ticket))
     }
 
@@ -85,6 +122,7 @@ impl ControlPlane {
     ///
     /// The answer needs no other rank. If a member has posted the call, a mismatch follows.
     pub fn decline(&self, group_call: GroupCall) -> Ticket {
+        self.shared.state.lock().close_round();
         self.request(|ticket| Command::Decline(group_call, ticket))
     }
 
@@ -176,6 +214,7 @@ impl ControlPlane {
         if process::id() != self.pid {
             return;
         }
+        self.shared.state.lock().close_round();
         self.submit(Command::Close { wait });
         let mut thread = self.thread.lock();
         // An observer may close, or drop the last handle, on the driver's own thread.
@@ -190,6 +229,14 @@ impl ControlPlane {
         drop(state);
         if closed && driver.join().is_err() {
             tracing::error!("the control plane's thread panicked");
+        }
+    }
+
+    /// Has the driver come for what is waiting, in its own time.
+    fn arm_flush(&self, mut state: MutexGuard<State>) {
+        if !std::mem::replace(&mut state.flush_armed, true) {
+            drop(state);
+            self.shared.wake_driver.notify_one();
         }
     }
 

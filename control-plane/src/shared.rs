@@ -7,7 +7,8 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 use tpu_dist_collectives::WorldRank;
 
-use crate::proto::after;
+use crate::local::SharedBoard;
+use crate::proto::{Agreement, Ballots, after};
 use crate::{Failure, Gather, GroupCall, Loss, Offer, Proposal, Survey, Verdict};
 
 /// A value that one thread sets and others wait for.
@@ -63,6 +64,7 @@ impl Gathering {
 }
 
 pub enum Command {
+    Agreements(Vec<Agreement>),
     Posts(Vec<Offer>),
     Propose(Offer, Proposal, Ticket),
     Waiting(Vec<WorldRank>),
@@ -78,10 +80,16 @@ pub enum Command {
 pub struct State {
     /// For the driver to run at once.
     pub commands: Vec<Command>,
-    /// Made after all `commands`, and waiting for the next flush.
+    /// Reached after all `commands`, and waiting for the next flush.
+    pub agreements: Vec<Agreement>,
+    /// Made after all `agreements`, and waiting likewise.
     pub posts: Vec<Offer>,
     /// The driver will come for `posts` without being woken.
     pub flush_armed: bool,
+    /// If the ranks share memory, until the driver ends.
+    pub board: Option<Arc<SharedBoard>>,
+    /// If they ever did.
+    pub ballots: Option<Ballots>,
     pub launches: u64,
     pub confirmed: u64,
     pub failure: Option<Failure>,
@@ -97,13 +105,23 @@ pub struct State {
 }
 
 impl State {
-    /// Puts waiting posts in line. Returns whether there were any.
+    /// Puts waiting agreements and posts in line. Returns whether there were any.
     pub fn release_posts(&mut self) -> bool {
-        let any = !self.posts.is_empty();
-        if any {
+        let queued = self.commands.len();
+        if !self.agreements.is_empty() {
+            self.commands.push(Command::Agreements(std::mem::take(&mut self.agreements)));
+        }
+        if !self.posts.is_empty() {
             self.commands.push(Command::Posts(std::mem::take(&mut self.posts)));
         }
-        any
+        self.commands.len() > queued
+    }
+
+    /// Spares the ranks that vote locally for the next launch their wait for this one.
+    pub fn close_round(&self) {
+        if let Some(board) = &self.board {
+            board.close(self.launches);
+        }
     }
 
     /// What a request gets once `rank`, this rank, has closed.

@@ -22,6 +22,7 @@ use crate::roster::{self, PeerInfo};
 use crate::segment::{self, Segment};
 use crate::socket::Tick;
 use crate::transport::Transport;
+use crate::words::{self, SharedWords};
 use crate::{Channel, Error, Join, Owner, Store, TICK, Watch, random};
 
 /// The most connections that may be proving themselves at once. Later ones wait in the kernel's queue.
@@ -47,6 +48,9 @@ impl Traffic {
     }
 }
 
+/// Shared memory, and how many ranks have yet to fetch it.
+type Unfetched = (Arc<File>, u32);
+
 /// What an endpoint's threads share.
 pub(crate) struct Shared {
     pub rank: WorldRank,
@@ -58,8 +62,8 @@ pub(crate) struct Shared {
     hosts: Vec<u32>,
     key: [u8; 32],
     greeter: Greeter,
-    /// Memory made for this host's members of a channel, and how many of them have yet to fetch it.
-    segments: Mutex<HashMap<u128, (Arc<File>, u32)>>,
+    /// Memory made for this host's members of a channel, or with `None` for the job's words.
+    segments: Mutex<HashMap<Option<u128>, Unfetched>>,
     pub links: Links,
     greetings: AtomicUsize,
     /// Whether the last connection could not be accepted.
@@ -103,14 +107,38 @@ impl Shared {
         called.or_else(|error| self.check_alive(&[peer]).and(Err(error)))
     }
 
+    /// How many ranks of the job share this machine's cores.
+    fn neighbours(&self) -> usize {
+        let machine = &self.infos[self.rank.index()].process.machine;
+        self.infos.iter().filter(|info| info.process.machine == *machine).count()
+    }
+
     fn take_segment(&self, channel: u128, ranks: u32) -> Result<Arc<File>, Error> {
+        self.take_memory(Some(channel), ranks, || segment::create(ranks as usize))
+    }
+
+    fn take_words(&self, count: u32) -> Result<Arc<File>, Error> {
+        self.take_memory(None, self.infos.len() as u32, || words::create(count))
+    }
+
+    fn take_memory(
+        &self,
+        channel: Option<u128>,
+        ranks: u32,
+        create: impl FnOnce() -> Result<File, Error>,
+    ) -> Result<Arc<File>, Error> {
         let mut segments = self.segments.lock();
         let mut entry = match segments.entry(channel) {
             Entry::Occupied(entry) => entry,
-            Entry::Vacant(entry) => entry.insert_entry((Arc::new(segment::create(ranks as usize)?), ranks)),
+            Entry::Vacant(entry) => entry.insert_entry((Arc::new(create()?), ranks)),
         };
         entry.get_mut().1 -= 1;
         Ok(if entry.get().1 == 0 { entry.remove().0 } else { entry.get().0.clone() })
+    }
+
+    fn fetch_memory(&self, owner: WorldRank, purpose: Purpose, tick: Tick) -> Result<Arc<File>, Error> {
+        let transport = self.call(owner, purpose, tick)?;
+        greeting::receive_file(transport.fd(), owner, tick).map(Arc::new)
     }
 
     fn serve(self: &Arc<Self>, socket: OwnedFd) {
@@ -119,6 +147,9 @@ impl Shared {
         match greeted {
             Ok((transport, Purpose::Segment { channel, ranks })) => {
                 greeting::send_file(transport.fd(), self.take_segment(channel, ranks).as_deref())
+            }
+            Ok((transport, Purpose::Words { count })) => {
+                greeting::send_file(transport.fd(), self.take_words(count).as_deref())
             }
             Ok((transport, Purpose::Link)) => drop(self.add_link(transport)),
             Ok((transport, Purpose::Mail)) => self.read_mail(transport),
@@ -283,6 +314,21 @@ impl Endpoint {
         Ok(Channel::new(self.clone(), u128::from_le_bytes(key), members.to_vec(), me))
     }
 
+    /// Maps `count` words that all ranks share, if the job has one host. Each rank asks once, for as many.
+    pub fn shared_words(&self, count: u32, watch: Watch) -> Result<Option<SharedWords>, Error> {
+        let (shared, first) = (self.shared(), WorldRank(0));
+        if shared.hosts.iter().any(|&host| host != shared.hosts[0]) {
+            return Ok(None);
+        }
+        let tick: Tick = &mut |stall| if watch(stall) { Ok(()) } else { Err(Error::Stopped) };
+        let file = if shared.rank == first {
+            shared.take_words(count)?
+        } else {
+            shared.fetch_memory(first, Purpose::Words { count }, tick)?
+        };
+        SharedWords::map(&file, count, shared.neighbours()).map(Some)
+    }
+
     /// The host of `rank`, numbered from 0. Ranks of one host share memory.
     pub fn host(&self, rank: WorldRank) -> u32 {
         self.shared().hosts[rank.index()]
@@ -338,15 +384,8 @@ impl Endpoint {
         let file = if me == 0 {
             shared.take_segment(channel, count)?
         } else {
-            let transport = shared.call(ranks[0], Purpose::Segment { channel, ranks: count }, tick)?;
-            Arc::new(greeting::receive_file(transport.fd(), ranks[0], tick)?)
+            shared.fetch_memory(ranks[0], Purpose::Segment { channel, ranks: count }, tick)?
         };
-        let machine = &shared.infos[shared.rank.index()].process.machine;
-        Segment::map(
-            &file,
-            ranks.len(),
-            me,
-            shared.infos.iter().filter(|info| info.process.machine == *machine).count(),
-        )
+        Segment::map(&file, ranks.len(), me, shared.neighbours())
     }
 }

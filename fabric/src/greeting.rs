@@ -59,6 +59,8 @@ pub(crate) enum Purpose {
     Link,
     /// Carry messages, from the caller only.
     Mail,
+    /// Fetch the words that the whole job shares.
+    Words { count: u32 },
 }
 
 pub(crate) fn unix_address(name: u128) -> io::Result<SocketAddr> {

@@ -42,6 +42,8 @@ mod roster;
 mod segment;
 mod socket;
 mod transport;
+mod waiting;
+mod words;
 
 use std::time::Duration;
 
@@ -55,6 +57,7 @@ pub use region::Region;
 pub use roster::{Join, MemoryStore, Store};
 pub use segment::SHARED_BYTES_PER_RANK;
 use tpu_dist_collectives::WorldRank;
+pub use words::SharedWords;
 
 /// How often a wait that makes no progress calls its [`Watch`].
 pub const TICK: Duration = Duration::from_millis(50);

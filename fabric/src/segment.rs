@@ -3,7 +3,6 @@
 //! Each rank has two slots and uses them in turn. It fills one, arrives, waits for the others, and reads
 //! theirs. Whoever has arrived at a step has finished reading the step before, so its slots are free again.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
@@ -14,6 +13,7 @@ use memmap2::{Advice, MmapRaw};
 use nix::errno::Errno;
 use tpu_dist_settings::{Env, vars};
 
+use crate::waiting::{Futex, Waiting};
 use crate::{Error, Owner, Region, TICK};
 
 /// Data per slot. A slot, and the piece of a tensor that fills it, stay in a core's L2 cache together.
@@ -23,23 +23,10 @@ const LINE: usize = 128;
 /// The shared memory that a channel takes for each of its members.
 pub const SHARED_BYTES_PER_RANK: usize = 2 * SLOT_BYTES + 4096;
 
-// Where things lie in a rank's share. Only the first rank's `Common` is used.
+// Where things lie in a rank's share. Only the first rank's count of arrivals is used.
 const COMMON: usize = 0;
 const STATUS: usize = LINE;
 const SLOTS: [usize; 2] = [2 * LINE, 3 * LINE + SLOT_BYTES];
-
-/// With a core for each rank, most steps end within this, and a system call would cost more than it saves.
-const SPIN: Duration = Duration::from_micros(15);
-/// Until this, a waiting rank offers its core to others. Waking from a futex takes tens of microseconds.
-const YIELD: Duration = Duration::from_micros(300);
-/// Longer than the other ranks of a core take over a small step, and shorter than a time slice.
-const LONG_YIELD: Duration = Duration::from_micros(700);
-
-#[repr(C)]
-struct Common {
-    arrivals: AtomicU32,
-    sleepers: AtomicU32,
-}
 
 #[repr(C)]
 struct Status {
@@ -83,6 +70,16 @@ pub(crate) fn create(ranks: usize) -> Result<File, Error> {
     })
 }
 
+pub(crate) fn map_file(file: &File, bytes: usize) -> Result<MmapRaw, Error> {
+    let map = MmapRaw::map_raw(file).map_err(Error::system("cannot map shared memory"))?;
+    if map.len() != bytes {
+        return Err(Error::System("the ranks of a host disagree on a group's size".into()));
+    }
+    // A forked data loader must not keep the memory alive.
+    map.advise(Advice::DontFork).map_err(Error::system("cannot map shared memory"))?;
+    Ok(map)
+}
+
 pub(crate) struct Segment {
     map: MmapRaw,
     owner: Owner,
@@ -90,29 +87,14 @@ pub(crate) struct Segment {
     me: usize,
     /// How many steps this rank has arrived at.
     steps: u64,
-    crowded: bool,
-    yields_from: Cell<Instant>,
+    waiting: Waiting,
 }
 
 impl Segment {
     /// `neighbours` is how many ranks of the job share this machine's cores.
     pub fn map(file: &File, ranks: usize, me: usize, neighbours: usize) -> Result<Self, Error> {
-        let map = MmapRaw::map_raw(file).map_err(Error::system("cannot map shared memory"))?;
-        if map.len() != ranks * SHARED_BYTES_PER_RANK {
-            return Err(Error::System("the ranks of a host disagree on a group's size".into()));
-        }
-        // A forked data loader must not keep the memory alive.
-        map.advise(Advice::DontFork).map_err(Error::system("cannot map shared memory"))?;
-        let crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
-        Ok(Self {
-            map,
-            owner: Owner::current(),
-            ranks,
-            me,
-            steps: 0,
-            crowded,
-            yields_from: Cell::new(Instant::now()),
-        })
+        let map = map_file(file, ranks * SHARED_BYTES_PER_RANK)?;
+        Ok(Self { map, owner: Owner::current(), ranks, me, steps: 0, waiting: Waiting::new(neighbours) })
     }
 
     fn at(&self, rank: usize, offset: usize) -> *mut u8 {
@@ -120,7 +102,7 @@ impl Segment {
         self.map.as_mut_ptr().wrapping_add(rank * SHARED_BYTES_PER_RANK + offset)
     }
 
-    fn common(&self) -> &Common {
+    fn common(&self) -> &Futex {
         // SAFETY: aligned atomics inside the mapping.
         unsafe { &*self.at(0, COMMON).cast() }
     }
@@ -161,48 +143,29 @@ impl Segment {
         // SAFETY: aligned and inside the mapping, and nobody reads it until this rank arrives.
         unsafe { self.at(self.me, SLOTS[self.steps as usize % 2]).cast::<Header>().write(header) };
         let common = self.common();
-        let arrivals = common.arrivals.fetch_add(1, Ordering::SeqCst).wrapping_add(1);
+        let arrivals = common.count.fetch_add(1, Ordering::SeqCst).wrapping_add(1);
         self.status(self.me).steps.store(self.steps, Ordering::Release);
         if self.is_complete(arrivals) {
-            if common.sleepers.load(Ordering::SeqCst) != 0 {
-                futex(&common.arrivals, libc::FUTEX_WAKE, i32::MAX as u32);
-            }
+            common.wake();
             return Ok(());
         }
 
         let start = Instant::now();
         let mut next_tick = TICK;
         loop {
-            let arrivals = common.arrivals.load(Ordering::Acquire);
+            let arrivals = common.count.load(Ordering::Acquire);
             if self.is_complete(arrivals) {
                 return Ok(());
             }
-            match start.elapsed() {
-                waited if waited < SPIN && !self.crowded => std::hint::spin_loop(),
-                waited if waited < YIELD && start >= self.yields_from.get() => {
-                    std::thread::yield_now();
-                    // Unrelated work keeps a core for its whole time slice, and a futex's wake-up would not
-                    // wait for that. So after a long yield there are none for a while.
-                    let lost = start.elapsed() - waited;
-                    if lost > LONG_YIELD {
-                        self.yields_from.set(start + waited + 16 * lost.min(TICK));
-                    }
-                }
-                waited if waited < next_tick => {
-                    common.sleepers.fetch_add(1, Ordering::SeqCst);
-                    futex(&common.arrivals, libc::FUTEX_WAIT, arrivals);
-                    common.sleepers.fetch_sub(1, Ordering::SeqCst);
-                }
-                waited => {
-                    next_tick = waited + TICK;
-                    // A peer may finish the step and exit at any time, so a fault counts only if the step is
-                    // still open after it was seen.
-                    if let Err(error) = stalled(self, waited)
-                        && (matches!(error, Error::Stopped)
-                            || !self.is_complete(common.arrivals.load(Ordering::Acquire)))
-                    {
-                        return Err(error);
-                    }
+            if let Some(waited) = self.waiting.pause(common, arrivals, start, next_tick) {
+                next_tick = waited + TICK;
+                // A peer may finish the step and exit at any time, so a fault counts only if the step is
+                // still open after it was seen.
+                if let Err(error) = stalled(self, waited)
+                    && (matches!(error, Error::Stopped)
+                        || !self.is_complete(common.count.load(Ordering::Acquire)))
+                {
+                    return Err(error);
                 }
             }
         }
@@ -224,13 +187,6 @@ impl Segment {
     pub fn close(&self) {
         self.status(self.me).closed.store(1, Ordering::SeqCst);
     }
-}
-
-/// Wakes the sleepers on `word`, or sleeps for at most a tick while it holds `value`.
-fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
-    let timeout = libc::timespec { tv_sec: 0, tv_nsec: TICK.subsec_nanos().into() };
-    // SAFETY: both pointers are valid for the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, &timeout) };
 }
 
 impl Drop for Segment {

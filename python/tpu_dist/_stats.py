@@ -28,7 +28,8 @@ def stats() -> dict[str, int]:
     `device_calls`, `ring_calls` and `host_calls` are calls by route. `modules_compiled` is the skinny
     modules. `transferred_bytes` is what messages and rings have sent from this device to others.
     `graphs_fused` and `graphs_split` are compiled graphs that hold collectives. `votes_won` and `votes_lost`
-    are calls that asked for the device. `staged_bytes` is what the host route has copied off and onto a TPU.
+    are calls that asked for the device. `local_verdicts` are the votes and checks that were settled in shared
+    memory, without rank 0. `staged_bytes` is what the host route has copied off and onto a TPU.
     `tcp_bytes` is the payload sent to other hosts, and `dcn_bytes` the part of it that went to other slices;
     what a real TPU sends by itself is not counted.
     """

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tpu_dist_collectives::WorldRank;
 
 use super::arbiter::{Arbiter, Occasion, Round, Ruling};
+use super::ballot::Agreement;
 use super::hosted::Hosted;
 use super::merged::{MergedOffer, Mode, Terms, evidence};
 use super::partitions::Registry;
@@ -123,6 +124,21 @@ impl Ledger {
         self.review(self.timers.keys().copied().collect(), occasion)?;
         self.review_summaries(now);
         Ok(())
+    }
+
+    /// The ranks know among themselves that `count` launches agree, so none needs to be told.
+    pub fn handle_confirmed(&mut self, count: u64) -> Result<(), Conflict> {
+        self.confirmed = self.confirmed.max(count);
+        self.entries = self.entries.split_off(&count);
+        self.advance()
+    }
+
+    /// Keeps the arbiter's history as if the launch had been confirmed here.
+    pub fn handle_agreement(&mut self, agreement: &Agreement) {
+        if agreement.follows_world_post {
+            self.arbiter.handle_launch(Mode::Posted, agreement.module, true);
+        }
+        self.arbiter.handle_launch(agreement.mode, agreement.module, agreement.spans_world);
     }
 
     /// `rank` is gone, and with it the way to the rest of `subtree`. `count` comes from its goodbye.

@@ -13,7 +13,7 @@ use tpu_dist_collectives::WorldRank;
 
 use super::members::Members;
 use super::ranges::Ranges;
-use crate::{Digest, GroupCall, Offer, Side};
+use crate::{Digest, GroupCall, Offer, Proposal, Side};
 
 /// A proposal, with offers that nobody waits on told apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,6 +24,18 @@ pub enum Mode {
     Firm,
     Posted,
     Graph,
+}
+
+impl From<Proposal> for Mode {
+    fn from(proposal: Proposal) -> Self {
+        match proposal {
+            Proposal::Firm => Self::Firm,
+            Proposal::Vote { grace } => Self::Vote(grace),
+            Proposal::Graph => Self::Graph,
+            Proposal::Promised { grace } => Self::Promised(grace),
+            Proposal::Entry { grace } => Self::Entry(grace),
+        }
+    }
 }
 
 impl Mode {

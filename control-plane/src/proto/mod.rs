@@ -5,6 +5,8 @@
 
 mod agreement;
 mod arbiter;
+mod ballot;
+mod board;
 mod election;
 pub(crate) mod gather;
 mod hosted;
@@ -27,6 +29,8 @@ mod wire;
 
 use std::time::{Duration, Instant};
 
+pub use ballot::{Agreement, Ballot, Ballots};
+pub use board::{Arrival, Board, ROUND_WAIT, RoundEnd};
 pub use links::Transmit;
 pub use node::{Completion, Event, Node};
 pub use tree::{MAX_PEERS, Tree};

@@ -11,12 +11,12 @@ use bytes::Bytes;
 pub use requests::Completion;
 use tpu_dist_collectives::WorldRank;
 
+use super::ballot::Agreement;
 use super::election::{Candidate, Elections};
 use super::gather::Gathers;
 use super::ledger::Ledger;
 use super::links::{Links, Transmit};
 use super::membership::Membership;
-use super::merged::Mode;
 use super::notices::Notices;
 use super::own::Own;
 use super::ranges::Ranges;
@@ -193,19 +193,31 @@ impl Node {
 
     /// An offer for the next launch, answered by an [`Event::Verdict`].
     pub fn handle_propose(&mut self, token: u64, offer: &Offer, proposal: Proposal, now: Instant) {
-        let mode = match proposal {
-            Proposal::Firm => Mode::Firm,
-            Proposal::Vote { grace } => Mode::Vote(grace),
-            Proposal::Graph => Mode::Graph,
-            Proposal::Promised { grace } => Mode::Promised(grace),
-            Proposal::Entry { grace } => Mode::Entry(grace),
-        };
-        match self.own.propose(token, offer, mode) {
+        match self.own.propose(token, offer, proposal.into()) {
             Ok(batch) => self.ascend(batch, now),
             Err(conflict) => {
                 self.halt(conflict, None);
                 self.own.refuse(token);
             }
+        }
+    }
+
+    /// The [`Board`](super::Board) shows that `count` launches agree. Another rank may act on that before this one's
+    /// caller has seen it, so the board is read before each input from outside.
+    pub fn handle_board(&mut self, count: u64, now: Instant) {
+        if count > self.own.confirmed {
+            self.relay.handle_confirmed(count);
+            self.own.handle_confirmed(count, None);
+            self.decide(now, |ledger| ledger.handle_confirmed(count));
+        }
+    }
+
+    /// This rank has taken a launch number on the board. It stands for the posts before it too, which need not be given.
+    pub fn handle_agreement(&mut self, agreement: &Agreement, now: Instant) {
+        self.handle_board(agreement.launch + 1, now);
+        self.own.handle_agreement(agreement.launch);
+        if let Some(ledger) = &mut self.ledger {
+            ledger.handle_agreement(agreement);
         }
     }
 

@@ -173,6 +173,16 @@ impl Own {
         }
     }
 
+    pub fn handle_agreement(&mut self, launch: u64) {
+        self.launches = launch;
+        self.take_number();
+        // A proposal that comes here next has failed on the board, and so would its summary.
+        self.in_step.clear();
+        if let Some(end) = self.end {
+            self.handle_gone(end);
+        }
+    }
+
     pub fn handle_reply(&mut self, launch: u64, attempt: u64, outcome: &Outcome) {
         if self.pending.is_none() || (launch, attempt) != (self.launches, self.attempt) {
             return;

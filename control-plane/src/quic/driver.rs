@@ -14,7 +14,7 @@ use super::network::Network;
 use super::visit::{Inspection, Request, VISITOR};
 use crate::proto::{Completion, Event, Node, Transmit, Tree, after};
 use crate::shared::{Command, Gathering, Shared, Slot, Ticket};
-use crate::{Config, Error, Listener, Observer, Survey, Verdict};
+use crate::{Config, Error, Listener, Observer, Offer, Survey, Verdict};
 
 /// Posts are promised to leave within 20 ms. The rest is for the timer's grain and the scheduler.
 const FLUSH_DELAY: Duration = Duration::from_millis(15);
@@ -79,7 +79,7 @@ impl Callers {
 impl Drop for Callers {
     fn drop(&mut self) {
         let mut state = self.shared.state.lock();
-        state.closed = true;
+        (state.closed, state.board) = (true, None);
         let unread = std::mem::take(&mut state.commands).into_iter().filter_map(|command| match command {
             Command::Propose(.., ticket) | Command::Decline(_, ticket) => Some(Caller::Ticket(ticket)),
             Command::Survey { ranks, result, .. } => Some(Caller::Survey(ranks, result)),
@@ -105,6 +105,8 @@ struct Driver<'a> {
     observer: Arc<dyn Observer>,
     callers: &'a mut Callers,
     flush_at: Option<Instant>,
+    /// The last proposal, which is the one that a verdict to launch answers.
+    proposed: Option<Offer>,
     /// Once closing: until when to stay for other ranks, and until when to wait at all.
     closing: Option<(Instant, Instant)>,
 }
@@ -130,6 +132,7 @@ impl<'a> Driver<'a> {
             observer,
             callers,
             flush_at: None,
+            proposed: None,
             closing: None,
         })
     }
@@ -199,7 +202,20 @@ impl<'a> Driver<'a> {
         goodbye
     }
 
+    /// Catches up with the launches that the ranks have agreed on among themselves.
+    fn read_board(&mut self) {
+        let mut state = self.callers.shared.state.lock();
+        let agreed = state.board.as_ref().map_or(0, |board| board.agreed());
+        if agreed > self.node.confirmed() {
+            state.release_posts();
+            drop(state);
+            self.run_commands();
+            self.node.handle_board(agreed, Instant::now());
+        }
+    }
+
     fn receive(&mut self, input: Input) -> Result<(), Error> {
+        self.read_board();
         let now = Instant::now();
         match input {
             Input::Bytes(from, bytes) => self.node.handle_bytes(from, &bytes, now),
@@ -250,6 +266,9 @@ impl<'a> Driver<'a> {
 
         for command in commands {
             match command {
+                Command::Agreements(agreements) => {
+                    agreements.iter().for_each(|agreement| self.node.handle_agreement(agreement, now));
+                }
                 Command::Posts(offers) => self.node.handle_posts(&offers, now),
                 Command::Propose(offer, proposal, ticket) => {
                     self.node.handle_propose(
@@ -258,6 +277,7 @@ impl<'a> Driver<'a> {
                         proposal,
                         now,
                     );
+                    self.proposed = Some(offer);
                 }
                 Command::Decline(group_call, ticket) => {
                     self.node.handle_decline(self.callers.token(Caller::Ticket(ticket)), &group_call, now);
@@ -294,8 +314,9 @@ impl<'a> Driver<'a> {
         if self.flush_at.is_some_and(|at| at <= Instant::now()) {
             self.run_commands();
         }
-        let now = Instant::now();
-        if self.node.poll_timeout().is_some_and(|at| at <= now) {
+        if self.node.poll_timeout().is_some_and(|at| at <= Instant::now()) {
+            self.read_board();
+            let now = Instant::now();
             self.node.handle_timeout(now, |rank| self.observer.alive(rank));
             self.network.probe(self.node.suspects(), now);
         }
@@ -304,7 +325,7 @@ impl<'a> Driver<'a> {
         state.limit = self.node.limit();
         let advanced = state.confirmed < self.node.confirmed();
         // A proposal's launch is counted when its verdict is delivered, and `confirmed` must not lead.
-        state.confirmed = self.node.confirmed().min(state.launches);
+        state.confirmed = self.node.confirmed().clamp(state.confirmed, state.launches);
         drop(state);
         while let Some(event) = self.node.poll_event() {
             self.deliver(event)?;
@@ -338,8 +359,11 @@ impl<'a> Driver<'a> {
         let Shared { state, progress, .. } = &*self.callers.shared;
         match event {
             Event::Verdict { token, result } => {
-                if matches!(result, Ok(Verdict::Launch { .. })) {
-                    let mut state = state.lock();
+                if let Ok(Verdict::Launch { partitions }) = &result {
+                    let state = &mut *state.lock();
+                    if let Some((ballots, offer)) = state.ballots.as_mut().zip(self.proposed.take()) {
+                        ballots.handle_launch(state.launches, &offer, partitions);
+                    }
                     state.launches += 1;
                     state.confirmed = self.node.confirmed().min(state.launches);
                 }

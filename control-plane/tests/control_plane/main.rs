@@ -1,6 +1,7 @@
 //! The control plane through its public interface: on a simulated network, and over QUIC on loopback.
 
 mod arbiter;
+mod board;
 mod budget;
 mod decoder;
 mod faults;

@@ -15,6 +15,7 @@ use crate::policy::routes::{Action, Decision, RETIRED};
 use crate::runtime::wait::{AFTER_EXIT, HEARSAY, Waiter};
 use crate::state::loss::lost;
 use crate::state::started::Started;
+use crate::state::stats::Counter;
 use crate::state::world::WorldCore;
 
 impl WorldCore {
@@ -146,6 +147,10 @@ impl WorldCore {
     fn propose(self: &Arc<Self>, started: &Started, offer: Offer, proposal: Proposal) -> Result<Verdict> {
         let launch = self.control().launches();
         self.device.offered.store(launch + 1, Ordering::Relaxed);
+        if let Some(verdict) = self.control().vote_locally(&offer, proposal) {
+            Counter::LocalVerdicts.add(1);
+            return Ok(verdict);
+        }
         let verdict = self.verdict(started, self.control().propose(offer, proposal), proposal);
         verdict.inspect(|_| self.device.offered.store(self.control().launches(), Ordering::Relaxed))
     }

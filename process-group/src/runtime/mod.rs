@@ -1,6 +1,7 @@
 //! Worlds, groups and the threads that carry their calls out.
 
 pub mod barrier;
+mod board;
 pub mod completion;
 pub mod dispatch;
 pub mod group;

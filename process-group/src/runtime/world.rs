@@ -18,7 +18,7 @@ use crate::diagnostics::credentials;
 use crate::diagnostics::observer::Observer;
 use crate::error::{Error, Failure, Result};
 use crate::runtime::group::Group;
-use crate::runtime::monitor;
+use crate::runtime::{board, monitor};
 use crate::settings::{Settings, TransferSizes, stuck_exit, warn_of_unknown_names};
 use crate::state::recorder;
 use crate::state::started::Started;
@@ -212,8 +212,8 @@ impl World {
         let any_rank_dumps = extras.iter().any(|extra| extra.dumps);
         let world = Self(Arc::new(WorldCore::new(&config, endpoint, settings, any_rank_dumps)));
         *world.0.credentials.lock() = credentials::share(&config);
-        let control =
-            control::ControlPlane::start(listener, config, Arc::new(Observer(Arc::downgrade(&world.0))));
+        let (observer, memory) = (Observer(Arc::downgrade(&world.0)), board::memory(&world.0.endpoint, size));
+        let control = control::ControlPlane::start_sharing(listener, config, Arc::new(observer), memory);
         let _ = world.0.control.set(control.map_err(|error| failed(&error))?);
         tracing::info!(%rank, size, "joined the job in {:?}", start.elapsed());
         Ok(world)

@@ -13,12 +13,13 @@ pub(crate) enum Counter {
     GraphsSplit,
     VotesWon,
     VotesLost,
+    LocalVerdicts,
     RingCalls,
     TransferredBytes,
     StagedBytes,
 }
 
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 11] = [
     "device_calls",
     "host_calls",
     "modules_compiled",
@@ -26,6 +27,7 @@ const NAMES: [&str; 10] = [
     "graphs_split",
     "votes_won",
     "votes_lost",
+    "local_verdicts",
     "ring_calls",
     "transferred_bytes",
     "staged_bytes",

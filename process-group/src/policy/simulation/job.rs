@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tpu_dist_collectives::WorldRank;
-use tpu_dist_control_plane::proto::{Event, Node, Tree};
-use tpu_dist_control_plane::{Digest, GroupCall, Offer, Verdict, partition_digest};
+use tpu_dist_control_plane::proto::{Arrival, Ballot, Event, Node, ROUND_WAIT, RoundEnd, Tree};
+use tpu_dist_control_plane::{Digest, GroupCall, Offer, Proposal, Verdict, partition_digest};
 use tpu_dist_fabric::TICK;
 
+use super::boards::Voter;
 use super::programs::{Form, GRACE, GroupId, Op, Program};
 use super::rings::{Device, Rings};
 use crate::call::digest;
@@ -35,10 +36,23 @@ struct Asking {
     offer: Offer,
 }
 
+/// A thread in a round of the board.
+#[derive(Clone)]
+struct Voting {
+    asking: Box<Asking>,
+    proposal: Proposal,
+    ballot: Ballot,
+    arrival: Arrival,
+    /// It has no core until then, so the others may be far ahead when it looks again.
+    wakes: Instant,
+    gives_up: Instant,
+}
+
 #[derive(Clone)]
 enum Wait {
     Time(Instant),
     Order(Box<Asking>, Instant),
+    Round(Voting),
     Verdict(Box<Asking>),
     /// With the launch order, for the rings that hold posts up.
     Posting(Box<Asking>),
@@ -70,10 +84,23 @@ struct Rank {
     entered: Vec<GroupId>,
     has_order: bool,
     posts: Vec<Offer>,
+    /// If the job has one host.
+    voter: Option<Voter>,
     /// The module and the partitions of each launch.
     launched: Vec<u128>,
     unmet: u64,
     step: usize,
+}
+
+impl Rank {
+    fn confirmed(&self) -> u64 {
+        self.voter.as_ref().map_or(0, |voter| voter.agreed).max(self.node.confirmed())
+    }
+
+    fn launches(&self) -> u64 {
+        let agreed = self.voter.as_ref().map_or(0, |voter| voter.agreed);
+        self.node.launches().max(agreed) + self.posts.len() as u64
+    }
 }
 
 enum Input {
@@ -87,6 +114,9 @@ pub struct Job {
     pub program: Program,
     /// For each call that a rank has staged after a vote, the step that it was in.
     pub hosted_steps: Vec<usize>,
+    /// The same for each proposal that has gone to rank 0, and for each that the board has settled.
+    pub arbitrated_steps: Vec<usize>,
+    pub local_steps: Vec<usize>,
     pub rings: Rings,
     /// How often a graph has run fused with its constants lifted, and as a half.
     pub fused_retries: [usize; 2],
@@ -105,6 +135,7 @@ pub struct Job {
 impl Job {
     pub fn run(mut program: Program) -> Self {
         let (tree, now) = (Arc::new(Tree::new(&program.hosts)), Instant::now());
+        let mut voters = Voter::all(tree.world()).filter(|_| program.has_board);
         let rank = |(rank, ops)| {
             let mut node = Node::new(tree.clone(), WorldRank(rank), HANG, now).unwrap();
             tree.neighbours(WorldRank(rank)).for_each(|neighbour| node.handle_linked(neighbour, now));
@@ -117,6 +148,7 @@ impl Job {
                 entered: Vec::new(),
                 has_order: true,
                 posts: Vec::new(),
+                voter: voters.next(),
                 launched: Vec::new(),
                 unmet: 0,
                 step: 0,
@@ -129,6 +161,8 @@ impl Job {
             fused_retries: [0; 2],
             program,
             hosted_steps: Vec::new(),
+            arbitrated_steps: Vec::new(),
+            local_steps: Vec::new(),
             now,
             inputs: BTreeMap::new(),
             serial: 0,
@@ -173,7 +207,7 @@ impl Job {
             && self.ranks.iter().all(|rank| {
                 let is_idle =
                     rank.threads.iter().all(|thread| thread.ops.is_empty() && thread.wait.is_none());
-                is_idle && rank.posts.is_empty() && rank.node.confirmed() == rank.node.launches()
+                is_idle && rank.posts.is_empty() && rank.node.confirmed() == rank.launches()
             })
     }
 
@@ -188,9 +222,11 @@ impl Job {
         let is_wake = matches!(input, Input::Wake);
         match input {
             Input::Bytes(from, bytes) => {
+                self.read_board(rank);
                 self.on_node(rank, |node, now| node.handle_bytes(WorldRank(from as u32), &bytes, now))
             }
             Input::Timer if self.ranks[rank].timer.take_if(|timer| *timer <= at).is_some() => {
+                self.read_board(rank);
                 self.on_node(rank, |node, now| node.handle_timeout(now, |_| Some(true)));
             }
             Input::Flush => self.flush(rank),
@@ -230,8 +266,21 @@ impl Job {
     }
 
     fn flush(&mut self, rank: usize) {
-        let posts = std::mem::take(&mut self.ranks[rank].posts);
-        self.on_node(rank, |node, now| node.handle_posts(&posts, now));
+        let Rank { posts, voter, .. } = &mut self.ranks[rank];
+        let agreements = voter.as_mut().map(|voter| std::mem::take(&mut voter.agreements));
+        let posts = std::mem::take(posts);
+        self.on_node(rank, |node, now| {
+            agreements.iter().flatten().for_each(|agreement| node.handle_agreement(agreement, now));
+            node.handle_posts(&posts, now);
+        });
+    }
+
+    fn read_board(&mut self, rank: usize) {
+        let agreed = self.ranks[rank].voter.as_ref().map_or(0, |voter| voter.board().agreed());
+        if agreed > self.ranks[rank].node.confirmed() {
+            self.flush(rank);
+            self.on_node(rank, |node, now| node.handle_board(agreed, now));
+        }
     }
 
     fn run_threads(&mut self) {
@@ -251,8 +300,8 @@ impl Job {
             return false;
         }
         let device = |rank: &Rank| Device {
-            launches: rank.node.launches() + rank.posts.len() as u64,
-            confirmed: rank.node.confirmed(),
+            launches: rank.launches(),
+            confirmed: rank.confirmed(),
             queued: rank.launched.len(),
         };
         let devices: Vec<_> = self.ranks.iter().map(device).collect();
@@ -439,14 +488,21 @@ impl Job {
             Wait::Time(at) if at <= self.now => Ok(None),
             Wait::Order(asking, _) if self.ranks[rank].has_order => Ok(self.offer(rank, index, asking)),
             Wait::Order(asking, gives_up) if gives_up <= self.now => {
+                self.ranks[rank].voter.iter().for_each(Voter::close_round);
                 self.on_node(rank, |node, now| {
                     node.handle_decline(index as u64, &asking.offer.group_calls[0], now)
                 });
                 self.ranks[rank].threads[index].verdict = None;
                 Ok(self.conclude(rank, index, *asking, Verdict::Host { reason: String::new() }))
             }
+            Wait::Round(voting) if voting.wakes <= self.now => self.resume_voting(rank, index, voting),
             Wait::Verdict(asking) => match self.ranks[rank].threads[index].verdict.take() {
                 Some(verdict) => {
+                    if let (Some(voter), Verdict::Launch { partitions }) =
+                        (&mut self.ranks[rank].voter, &verdict)
+                    {
+                        voter.handle_launch(&asking.offer, partitions);
+                    }
                     self.ranks[rank].has_order = true;
                     Ok(self.conclude(rank, index, *asking, verdict))
                 }
@@ -517,11 +573,50 @@ impl Job {
                 self.ranks[rank].has_order = false;
                 return Some(Wait::Posting(asking));
             }
+            self.ranks[rank].voter.iter_mut().for_each(|voter| voter.handle_post(&asking.offer));
             self.ranks[rank].posts.push(asking.offer.clone());
             self.schedule(self.now + POST_DELAY, rank, Input::Flush);
             return self.conclude(rank, index, *asking, Verdict::Launch { partitions: Vec::new() });
         };
-        self.ranks[rank].has_order = false;
+        let (confirmed, own) = (self.ranks[rank].confirmed(), &mut self.ranks[rank]);
+        own.has_order = false;
+        let round = own.voter.as_mut().and_then(|voter| voter.arrive(confirmed, &asking.offer, proposal));
+        let Some((ballot, arrival)) = round else { return self.propose(rank, index, asking, proposal) };
+        let (wakes, gives_up) = (self.now + self.program.time_off_core(), self.now + ROUND_WAIT);
+        self.schedule(wakes, rank, Input::Wake);
+        self.schedule(gives_up, rank, Input::Wake);
+        Some(Wait::Round(Voting { asking, proposal, ballot, arrival, wakes, gives_up }))
+    }
+
+    fn resume_voting(&mut self, rank: usize, index: usize, voting: Voting) -> Result<Option<Wait>, Wait> {
+        let own = &mut self.ranks[rank];
+        let voter = own.voter.as_mut().unwrap();
+        let end = match voter.board().poll(voting.arrival) {
+            Some(end) => end,
+            None if voting.gives_up <= self.now => voter.board().withdraw(voting.arrival),
+            None => return Err(Wait::Round(voting)),
+        };
+        let Voting { asking, proposal, ballot, .. } = voting;
+        if end == RoundEnd::Closed {
+            return Ok(self.propose(rank, index, asking, proposal));
+        }
+        let verdict = voter.handle_agreed(&asking.offer, proposal, ballot);
+        own.posts.clear();
+        own.has_order = true;
+        self.local_steps.push(own.step);
+        self.schedule(self.now + POST_DELAY, rank, Input::Flush);
+        Ok(self.conclude(rank, index, *asking, verdict))
+    }
+
+    fn propose(
+        &mut self,
+        rank: usize,
+        index: usize,
+        asking: Box<Asking>,
+        proposal: Proposal,
+    ) -> Option<Wait> {
+        self.ranks[rank].voter.iter().for_each(Voter::close_round);
+        self.arbitrated_steps.push(self.ranks[rank].step);
         self.flush(rank);
         self.on_node(rank, |node, now| node.handle_propose(index as u64, &asking.offer, proposal, now));
         Some(Wait::Verdict(asking))

@@ -3,6 +3,7 @@
 //! `SEEDS=100000 cargo test --release -p tpu-dist-process-group simulation` runs more of them, and `FIRST_SEED`
 //! says where to start.
 
+mod boards;
 mod job;
 mod programs;
 mod rings;
@@ -23,14 +24,19 @@ fn seeds() -> impl Iterator<Item = u64> {
     (read("FIRST_SEED", 0)..read("FIRST_SEED", 0) + read("SEEDS", 1000)).chain(RARE_SEEDS)
 }
 
+/// Each seed's program, on several hosts and on one.
+fn programs(make: impl Fn(u64) -> Program) -> impl Iterator<Item = Program> {
+    seeds().flat_map(move |seed| [make(seed), make(seed).on_one_host()])
+}
+
 #[test]
 fn every_launch_has_all_its_ranks_and_no_program_fails_or_hangs() {
     let mut seen = BTreeMap::<_, usize>::new();
-    for seed in seeds() {
-        let job = Job::run(Program::anything(seed));
+    for job in programs(Program::anything).map(Job::run) {
         let decided = |go| job.rings.decisions.iter().filter(|&&each| each == go).count();
         for (what, count) in [
             ("launches", job.launches()),
+            ("local verdicts", job.local_steps.len()),
             ("lost votes", job.hosted_steps.len()),
             ("rings cleared", decided(Go::Ring)),
             ("rings held back", decided(Go::AskAgain)),
@@ -48,16 +54,46 @@ fn every_launch_has_all_its_ranks_and_no_program_fails_or_hangs() {
 #[test]
 fn a_loop_is_back_on_the_device_within_five_steps_of_a_disturbance() {
     let (mut disturbed, mut slow) = (0, Vec::new());
-    for seed in seeds() {
-        let job = Job::run(Program::disturbed_loop(seed));
+    for job in programs(Program::disturbed_loop).map(Job::run) {
         if job.hosted_steps.iter().any(|step| CHECKED_STEPS.contains(step)) {
             slow.push(format!(
-                "seed {seed}: {}\nthe host in steps {:?}",
-                job.program.story, job.hosted_steps
+                "seed {}: {}\nthe host in steps {:?}",
+                job.program.seed, job.program.story, job.hosted_steps
             ));
         }
         disturbed += usize::from(!job.hosted_steps.is_empty());
     }
     assert!(slow.is_empty(), "{} loops are not:\n{}", slow.len(), slow[..slow.len().min(8)].join("\n\n"));
     assert!(disturbed > 0);
+}
+
+#[test]
+fn a_steady_loop_on_one_host_asks_rank_0_only_in_its_first_step() {
+    for seed in seeds() {
+        let Job { program, arbitrated_steps, local_steps, .. } =
+            Job::run(Program::steady_loop(seed, false).on_one_host());
+        assert!(
+            arbitrated_steps.iter().all(|&step| step == 0),
+            "seed {seed}: {}\n{arbitrated_steps:?}",
+            program.story
+        );
+        assert!(local_steps.contains(&8));
+    }
+}
+
+#[test]
+fn a_loop_may_break_out_of_its_pattern_and_then_votes_locally_again() {
+    for job in programs(|seed| Program::steady_loop(seed, true)).map(Job::run) {
+        let Job { program, arbitrated_steps, hosted_steps, .. } = &job;
+        let story =
+            format!("seed {}: {}\n{arbitrated_steps:?}\n{hosted_steps:?}", program.seed, program.story);
+        assert!(hosted_steps.contains(&4) && !hosted_steps.contains(&3), "{story}");
+        assert!(
+            !program.has_board
+                || hosted_steps.contains(&7)
+                || !arbitrated_steps.contains(&8)
+                || hosted_steps.contains(&8),
+            "{story}"
+        );
+    }
 }

@@ -92,6 +92,10 @@ pub struct Program {
     pub story: String,
     /// Whether some calls that no module takes are large enough for a ring.
     pub has_rings: bool,
+    /// Whether the ranks share memory, in which they can vote.
+    pub has_board: bool,
+    /// No rank is ever more than a few milliseconds late.
+    is_steady: bool,
     /// The first is the default group.
     axes: Vec<Axis>,
     numbers: usize,
@@ -111,6 +115,8 @@ impl Program {
             ops: vec![VecDeque::new(); size],
             story: format!("mesh {shape:?}"),
             has_rings: false,
+            has_board: false,
+            is_steady: false,
             axes: Vec::new(),
             numbers: 0,
         };
@@ -128,6 +134,20 @@ impl Program {
             program.random.shuffle(&mut order);
         }
         program
+    }
+
+    /// The same program, with all its ranks on one host.
+    pub fn on_one_host(mut self) -> Self {
+        self.hosts.fill(0);
+        self.has_board = true;
+        self.story += "\non one host";
+        self
+    }
+
+    /// For how long a thread that has begun to wait does not run.
+    pub fn time_off_core(&mut self) -> Duration {
+        let longest = if self.random.u8(0..30) == 0 && !self.is_steady { 60_000 } else { 300 };
+        Duration::from_micros(self.random.u64(0..longest))
     }
 
     fn size(&self) -> usize {
@@ -211,7 +231,7 @@ impl Program {
                         .collect()
                 }
             };
-            let longest = if self.random.u8(0..20) == 0 { 80_000 } else { 2_000 };
+            let longest = if self.random.u8(0..20) == 0 && !self.is_steady { 80_000 } else { 2_000 };
             self.ops[rank].push_back(Op::Pause(Duration::from_micros(self.random.u64(0..longest))));
             self.ops[rank].extend(ops);
         }
@@ -335,6 +355,50 @@ impl Program {
                 program.story += &format!("\n{spmd:?}");
                 program.add_spmd(spmd);
             }
+        }
+        program
+    }
+
+    /// The groups of `axis` make a call one after the other. Each but the first has a member that comes to it only
+    /// after a message, which the group before sends once it has read its result. The other members come at once.
+    fn add_relay(&mut self, axis: usize, module: u8) {
+        let mut groups = self.axes[axis].groups.clone();
+        groups.sort_unstable();
+        groups.dedup();
+        self.random.shuffle(&mut groups);
+        let mut sender: Option<usize> = None;
+        for group in groups {
+            let members = self.members(group);
+            if let Some(from) = sender {
+                let (to, number) = (*self.random.choice(&members).unwrap(), self.number());
+                self.story += &format!("\n{from} sends to {to}");
+                self.ops[from].extend([Op::Read, Op::Send(number)]);
+                self.ops[to].push_back(Op::Receive(from, number));
+            }
+            self.add_to_members(group, Op::Call(group, module, Promise::None));
+            sender = self.random.choice(members);
+        }
+    }
+
+    /// An SPMD loop with no late rank, in steps 0 to 8. In the middle of step 4 it may break out of its pattern, with
+    /// a call that it has often made.
+    pub fn steady_loop(seed: u64, breaks_out: bool) -> Self {
+        let mut program = Self::new(seed);
+        program.is_steady = true;
+        let axes: Vec<usize> = (0..program.axes.len()).collect();
+        let body: Vec<Spmd> = (0..program.random.usize(0..8)).map(|_| program.random_spmd(&axes)).collect();
+        let (before, after) = body.split_at(program.random.usize(0..=body.len()));
+        program.has_rings = program.random.bool();
+        program.story += &format!("\n{before:?}\n{after:?}");
+        for step in 0..9 {
+            program.ops.iter_mut().for_each(|ops| ops.push_back(Op::Step(step)));
+            before.iter().for_each(|spmd| program.add_spmd(spmd));
+            if breaks_out && step == 4 {
+                program.add_relay(1, 0);
+            } else {
+                program.add_spmd(&Spmd::Call(1, 0, Promise::None));
+            }
+            after.iter().for_each(|spmd| program.add_spmd(spmd));
         }
         program
     }
