@@ -1,4 +1,4 @@
-"""Ranks of one host settle their votes in shared memory: a steady loop stays there, and may leave at any call."""
+"""Ranks of one host vote in shared memory: a steady loop stays there, and may leave at any call."""
 
 import os
 import signal
@@ -52,7 +52,7 @@ def test_a_job_of_several_hosts_asks_rank_0(two_slices):
 
 
 def broken_pattern(first):
-    """Pair `first` makes its call and reads the result, and only then lets one rank of the other pair make its own."""
+    """One rank of the other pair comes to its call only after pair `first` has read its result."""
     with pairs() as (rank, group):
         sender, receiver, hosted = 2 * first + 1, 2 * (1 - first), []
         for step in range(30):

@@ -98,7 +98,10 @@ impl FastPath {
     }
 
     /// The device route, if `Backend.device_route` would have nothing to refuse or to note.
-    fn device_route<'py>(&self, backend: &Bound<'py, PyAny>) -> PyResult<Option<(Bound<'py, Device>, Promise)>> {
+    fn device_route<'py>(
+        &self,
+        backend: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<(Bound<'py, Device>, Promise)>> {
         let py = backend.py();
         let world = backend.getattr(intern!(py, "world"))?;
         if !has(&world, intern!(py, "is_started"))?
@@ -167,7 +170,10 @@ impl FastPath {
         let (kind, factor) = match method {
             Method::AllReduce | Method::ReduceScatter => {
                 let Some((op, factor)) = self.reduce_op(&options)? else { return Ok(None) };
-                (if method == Method::AllReduce { Kind::AllReduce(op) } else { Kind::ReduceScatter(op) }, factor)
+                (
+                    if method == Method::AllReduce { Kind::AllReduce(op) } else { Kind::ReduceScatter(op) },
+                    factor,
+                )
             }
             Method::Broadcast if inputs.len() > 1 => return Ok(None),
             Method::Broadcast => {
@@ -181,7 +187,8 @@ impl FastPath {
             _ => None,
         };
         let timeout = options.getattr(intern!(py, "timeout"))?;
-        let timeout = timeout.gt(&self.names.no_timeout)?.then(|| timeout.extract::<Duration>()).transpose()?;
+        let timeout =
+            timeout.gt(&self.names.no_timeout)?.then(|| timeout.extract::<Duration>()).transpose()?;
         Ok(Some(Arguments {
             request: Request { kind, factor, timeout, splits },
             sides: (inputs, outputs),
@@ -212,7 +219,8 @@ impl FastPath {
         }
         self.calls.fetch_add(1, Ordering::Relaxed);
         let group = backend.getattr(intern!(py, "native"))?.cast_into::<Group>()?;
-        let Some(work) = group.get().make(py, (call, places), Operands::new(&sides, None, wait), route)? else {
+        let Some(work) = group.get().make(py, (call, places), Operands::new(&sides, None, wait), route)?
+        else {
             return Ok(Some(py.None()));
         };
         let work = backend.call_method1(intern!(py, "work_of"), (request.kind.name(), work, sides))?;

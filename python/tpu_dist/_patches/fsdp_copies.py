@@ -61,7 +61,7 @@ class _Chunks(Sequence[Tensor]):
 
 
 class _Torch:
-    """`torch`, for one module of FSDP2's. Its functions change from release to release, but not these calls."""
+    """`torch`, as one module of FSDP2's sees it. Its own functions are private, and change too often."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

@@ -77,23 +77,16 @@ fn a_steady_loop_on_one_host_asks_rank_0_only_in_its_first_step() {
             "seed {seed}: {}\n{arbitrated_steps:?}",
             program.story
         );
-        assert!(local_steps.contains(&8));
+        assert!(local_steps.contains(&11));
     }
 }
 
 #[test]
 fn a_loop_may_break_out_of_its_pattern_and_then_votes_locally_again() {
     for job in programs(|seed| Program::steady_loop(seed, true)).map(Job::run) {
-        let Job { program, arbitrated_steps, hosted_steps, .. } = &job;
-        let story =
-            format!("seed {}: {}\n{arbitrated_steps:?}\n{hosted_steps:?}", program.seed, program.story);
-        assert!(hosted_steps.contains(&4) && !hosted_steps.contains(&3), "{story}");
-        assert!(
-            !program.has_board
-                || hosted_steps.contains(&7)
-                || !arbitrated_steps.contains(&8)
-                || hosted_steps.contains(&8),
-            "{story}"
-        );
+        let Job { program, local_steps, hosted_steps, .. } = &job;
+        let story = format!("seed {}: {}\n{local_steps:?}\n{hosted_steps:?}", program.seed, program.story);
+        assert_eq!(hosted_steps.iter().min(), Some(&4), "{story}");
+        assert_eq!(local_steps.contains(&10), program.has_board, "{story}");
     }
 }

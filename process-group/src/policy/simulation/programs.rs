@@ -380,7 +380,7 @@ impl Program {
         }
     }
 
-    /// An SPMD loop with no late rank, in steps 0 to 8. In the middle of step 4 it may break out of its pattern, with
+    /// An SPMD loop with no late rank, in steps 0 to 11. In the middle of step 4 it may break out of its pattern, with
     /// a call that it has often made.
     pub fn steady_loop(seed: u64, breaks_out: bool) -> Self {
         let mut program = Self::new(seed);
@@ -390,7 +390,7 @@ impl Program {
         let (before, after) = body.split_at(program.random.usize(0..=body.len()));
         program.has_rings = program.random.bool();
         program.story += &format!("\n{before:?}\n{after:?}");
-        for step in 0..9 {
+        for step in 0..12 {
             program.ops.iter_mut().for_each(|ops| ops.push_back(Op::Step(step)));
             before.iter().for_each(|spmd| program.add_spmd(spmd));
             if breaks_out && step == 4 {
