@@ -11,6 +11,8 @@ use crate::TICK;
 const SPIN: Duration = Duration::from_micros(15);
 /// Until this, a waiting rank offers its core to others. Waking from a futex takes tens of microseconds.
 const YIELD: Duration = Duration::from_micros(300);
+/// The same, where the cores are too few and the others are not expected at once.
+const BRIEF_YIELD: Duration = Duration::from_micros(40);
 /// Longer than the other ranks of a core take over a small step, and shorter than a time slice.
 const LONG_YIELD: Duration = Duration::from_micros(700);
 
@@ -44,6 +46,7 @@ impl Futex {
 
 pub(crate) struct Waiting {
     crowded: bool,
+    yields: Duration,
     yields_from: Mutex<Instant>,
 }
 
@@ -51,7 +54,13 @@ impl Waiting {
     /// `neighbours` is how many ranks of the job share this machine's cores.
     pub fn new(neighbours: usize) -> Self {
         let crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
-        Self { crowded, yields_from: Mutex::new(Instant::now()) }
+        Self { crowded, yields: YIELD, yields_from: Mutex::new(Instant::now()) }
+    }
+
+    /// For ranks that each run much code of their own between two waits. To yield to those again and again only
+    /// empties their caches.
+    pub fn sleeping_early(self) -> Self {
+        Self { yields: if self.crowded { BRIEF_YIELD } else { YIELD }, ..self }
     }
 
     /// Lets a moment pass, in a wait that began at `start` and has last seen the count at `seen`. Once the wait has
@@ -60,7 +69,7 @@ impl Waiting {
         match start.elapsed() {
             waited if waited >= limit => return Some(waited),
             waited if waited < SPIN && !self.crowded => std::hint::spin_loop(),
-            waited if waited < YIELD && start >= *self.yields_from.lock() => {
+            waited if waited < self.yields && start >= *self.yields_from.lock() => {
                 std::thread::yield_now();
                 // Unrelated work keeps a core for its whole time slice, and a futex's wake-up would not
                 // wait for that. So after a long yield there are none for a while.

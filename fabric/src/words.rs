@@ -39,7 +39,7 @@ impl SharedWords {
         Ok(Self {
             map: map_file(file, bytes(count))?,
             count: count as usize,
-            waiting: Waiting::new(neighbours),
+            waiting: Waiting::new(neighbours).sleeping_early(),
         })
     }
 
