@@ -155,8 +155,7 @@ impl Executor for Core {
             let mut results = runner.cast::<Runner>()?.get().launch(py, inputs)?;
             let needs_witness = program.bind(py).getattr(intern!(py, "needs_witness"))?.is_truthy()?;
             let own = results.pop_if(|_| needs_witness);
-            let witness =
-                own.as_ref().or(results.first()).ok_or_else(|| invalid("a launch has no result"))?;
+            let witness = own.as_ref().or(results.first()).ok_or_else(|| invalid("a launch has no result"))?;
             UNRECORDED.set(Some(self.witnesses.add(witness.bind(py))?));
             Ok(results)
         })
@@ -214,10 +213,7 @@ impl Device {
         let (append, [added, succeeded]) = (object.getattr(py, "add")?, [0; 2].map(AtomicU64::new));
         let core = Core {
             state: py.import("tpu_dist._regions")?.getattr("state")?.unbind(),
-            eager_mode: (
-                executor.getattr(py, "get_mode")?,
-                executor.getattr(py, "tracing_mode")?.extract(py)?,
-            ),
+            eager_mode: (executor.getattr(py, "get_mode")?, executor.getattr(py, "tracing_mode")?.extract(py)?),
             executor,
             witnesses: Arc::new(Witnesses { object, append, added, succeeded }),
             transfers: OnceLock::new(),

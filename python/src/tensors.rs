@@ -227,14 +227,8 @@ impl FromPyObject<'_, '_> for Request {
 
     /// From the tuple that `_native.pyi` describes.
     fn extract(tuple: Borrowed<PyAny>) -> PyResult<Self> {
-        let (name, op, factor, root, timeout, splits): (
-            PyBackedStr,
-            Option<PyBackedStr>,
-            _,
-            _,
-            Option<f64>,
-            _,
-        ) = tuple.extract()?;
+        let (name, op, factor, root, timeout, splits): (PyBackedStr, Option<PyBackedStr>, _, _, Option<f64>, _) =
+            tuple.extract()?;
         let kind = kind(&name, op.as_deref(), group_rank(root))?;
         Ok(Self { kind, factor, timeout: timeout.map(seconds), splits })
     }
@@ -339,5 +333,14 @@ pub fn describe<'py>(
         .zip(outputs)
         .map(|(input, output)| item(&mut places, kind, &input, &output, splits.as_ref()))
         .collect::<PyResult<_>>()?;
-    Ok((Call { kind, items, factor, timeout, site: site::current(inputs.py()) }, places))
+    Ok((
+        Call {
+            kind,
+            items,
+            factor,
+            timeout,
+            site: site::current(inputs.py()),
+        },
+        places,
+    ))
 }

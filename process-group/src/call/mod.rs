@@ -305,8 +305,7 @@ impl Checked {
             Ok(Counts { given, taken })
         };
         let counts = call.items.iter().map(check).collect::<Result<_>>()?;
-        let mut checked =
-            Self { call, counts, on_device, digest: 0, packing: OnceLock::new(), text: OnceLock::new() };
+        let mut checked = Self { call, counts, on_device, digest: 0, packing: OnceLock::new(), text: OnceLock::new() };
         checked.digest = digest(&checked);
         Ok(checked)
     }
