@@ -42,7 +42,7 @@ class _Chunks(Sequence[Tensor]):
 
     def __init__(self, whole: Tensor, count: int, dim: int) -> None:
         dim %= whole.dim()
-        self.stacked = whole.unflatten(dim, (count, whole.size(dim) // count)).movedim(dim, 0)
+        self.stacked = torch.unflatten(whole, dim, (count, whole.size(dim) // count)).movedim(dim, 0)
 
     def __len__(self) -> int:
         return len(self.stacked)

@@ -399,6 +399,11 @@ impl Program {
                 program.add_spmd(&Spmd::Call(1, 0, Promise::None));
             }
             after.iter().for_each(|spmd| program.add_spmd(spmd));
+            // As for a loss. With nothing to wait for, the first group would end its loop before the last has its message.
+            if breaks_out && step == 6 {
+                program.add_spmd(&Spmd::Call(0, 7, Promise::None));
+                program.add_to_members(DEFAULT, Op::Read);
+            }
         }
         program
     }
