@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use tpu_dist_collectives::{DType, GroupRank, ReduceOp};
 
-use crate::call::packing::Packing;
 use crate::error::{Error, Result};
 
 /// An operation of `torch.distributed`, with its reduction and its root.
@@ -230,8 +229,6 @@ pub(crate) struct Checked {
     pub on_device: bool,
     /// Equal on members whose calls agree, as far as that can be known without their sizes.
     pub digest: u128,
-    /// As [`Packing::fixed`].
-    packing: OnceLock<Packing>,
     /// What a flight record keeps of it, if it has many parts.
     pub text: OnceLock<Arc<str>>,
 }
@@ -305,8 +302,7 @@ impl Checked {
             Ok(Counts { given, taken })
         };
         let counts = call.items.iter().map(check).collect::<Result<_>>()?;
-        let mut checked =
-            Self { call, counts, on_device, digest: 0, packing: OnceLock::new(), text: OnceLock::new() };
+        let mut checked = Self { call, counts, on_device, digest: 0, text: OnceLock::new() };
         checked.digest = digest(&checked);
         Ok(checked)
     }

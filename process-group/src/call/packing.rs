@@ -62,11 +62,6 @@ impl Packing {
         Self { op, slots, digest }
     }
 
-    /// Of a call that needs no other member's sizes. It is made once.
-    pub(crate) fn fixed(checked: &Checked, size: usize) -> Self {
-        checked.packing.get_or_init(|| Self::new(checked, size, None)).clone()
-    }
-
     /// `layout` gives an item's shape for one part, and the width if that is padded.
     fn build(checked: &Checked, size: usize, layout: impl Fn(usize) -> (Vec<usize>, Option<usize>)) -> Self {
         let op = op(checked.call.kind);

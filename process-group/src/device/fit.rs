@@ -1,7 +1,5 @@
 //! How a call fits into a module that is the same on every rank.
 
-use std::sync::Arc;
-
 use tpu_dist_collectives::{DType, Op, RaggedAllToAll, TensorType};
 use tpu_dist_control_plane::Gather;
 
@@ -13,6 +11,7 @@ use crate::device::route::DeviceRoute;
 use crate::error::{Error, Failure, Result};
 use crate::policy::routes::{Action, Promise, Rules, Signature};
 use crate::runtime::dispatch::exchange_splits;
+use crate::runtime::prepared::Prepared;
 use crate::state::communicator::Turn;
 use crate::state::started::Started;
 
@@ -77,10 +76,11 @@ pub(crate) struct Fit {
 impl Fit {
     pub fn new(
         started: &Started,
-        checked: &Arc<Checked>,
+        prepared: &Prepared,
         turn: &mut Turn,
         (rules, promise): (&Rules, Promise),
     ) -> Result<Self> {
+        let checked = &prepared.checked;
         let (size, routes, key) = (started.group.size(), &turn.routes, even_key(checked));
         let fixed = |padded| Self {
             padded,
@@ -91,7 +91,7 @@ impl Fit {
             owes_splits: false,
         };
         if !checked.call.kind.is_ragged() {
-            return Ok(fixed(Packing::fixed(checked, size)));
+            return Ok(fixed(prepared.packing(size)));
         }
         // Under NCCL a member may give no sizes where another gives unequal ones. Only a promise rules that out.
         if let Some(packing) =

@@ -155,7 +155,7 @@ impl<E: Executor> DeviceRoute<E> {
             Step::Copy
         } else {
             let step;
-            (step, detour) = self.ask(&started, &checked, &mut turn, promise)?;
+            (step, detour) = self.ask(&started, prepared, &mut turn, promise)?;
             step
         };
         if !is_barrier {
@@ -189,7 +189,7 @@ impl<E: Executor> DeviceRoute<E> {
                 let (splits, _) = exchange_splits(started, checked)?;
                 (Packing::new(checked, group.size(), Some(splits)), splits.row)
             }
-            None => (Packing::fixed(checked, group.size()), 1),
+            None => (Packing::new(checked, group.size(), None), 1),
         };
         let detour = if reason == RETIRED { Detour::Host(reason) } else { Detour::Ring(reason) };
         let is_one_module = self.courier.core()?.compiles_for_subgroups();
@@ -201,11 +201,11 @@ impl<E: Executor> DeviceRoute<E> {
     fn ask(
         &self,
         started: &Started,
-        checked: &Arc<Checked>,
+        prepared: &Prepared,
         turn: &mut Turn,
         promise: Promise,
     ) -> Result<(Step<'_>, Option<Detour>)> {
-        let (world, group) = (&self.world, &started.group);
+        let (world, group, checked) = (&self.world, &started.group, &prepared.checked);
         let rules = world.rules([group], started.timeout);
         match turn.routes.obstacle(&rules) {
             Some(Obstacle::Chosen) => return Ok((Step::Stage, None)),
@@ -213,7 +213,7 @@ impl<E: Executor> DeviceRoute<E> {
             Some(Obstacle::NoModule(reason)) => return self.without_module(started, checked, None, reason),
             None => world.require_device(started)?,
         }
-        let fit = Fit::new(started, checked, turn, (&rules, promise))?;
+        let fit = Fit::new(started, prepared, turn, (&rules, promise))?;
         let Fit { negotiates, owes_splits, .. } = fit;
         if fit.padded.is_empty() && !negotiates {
             return Ok((Step::Stage, None));
