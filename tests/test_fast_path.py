@@ -216,7 +216,7 @@ def test_a_repeated_call_runs_none_of_the_backends_python(ranks, entrance):
     for count, files, names in ranks.run(by_entrance, entrance):
         assert count == 1 and files.isdisjoint({"_backend.py", "_operands.py", "executor.py"}), files
         assert entrance != "function" or "distributed_c10d.py" not in files
-        assert entrance != "method" or "offer" not in names, "it came through the dispatcher"
+        assert entrance != "method" or "hold" in names, "it came through the dispatcher"
 
 
 def watched(device, watcher):
@@ -337,6 +337,75 @@ def beside_other_backends():
 
 def test_other_backends_keep_their_calls(ranks):
     assert ranks.run(beside_other_backends) == [[(3, 0), (0, 0), (0, 0)]] * 4
+
+
+def kept_by_cpp(device):
+    """DDP gives its reducer a Work, and drops it."""
+    rank, model = dist.get_rank(), torch.nn.Linear(2, 1, bias=False).to(device)
+    wrapped = DistributedDataParallel(model)
+    with wrapped.join(divide_by_initial_world_size=False):
+        for _ in range(3 + (rank >= 2)):
+            model.zero_grad()
+            wrapped(torch.full((1, 2), rank + 1.0).to(device)).sum().backward()
+    return model.weight.grad.tolist()
+
+
+def test_a_work_outlives_its_last_name_in_python(ranks, device):
+    assert ranks.run(kept_by_cpp, device, timeout=60)[2:] == [[[3.5, 3.5]]] * 2
+
+
+def after_a_graph_break(index):
+    def broadcast(y):
+        dist.broadcast(y, 2)
+
+    def function(y):
+        dist.all_reduce(y, async_op=True).wait()
+
+    def method(y):
+        group.allreduce([y], dist.AllreduceOptions()).wait()
+
+    def step(x):
+        y = x * 2
+        call(y)
+        return y + 1
+
+    def noting(code, *args, **kwargs):
+        compiled.append(code.co_filename)
+        return compile_frame(code, *args, **kwargs)
+
+    call, compiled, shape = [broadcast, function, method][index], [], (11 + index,)
+    compile_frame = torch._dynamo.convert_frame._compile
+    torch._dynamo.reset()
+    with fresh_world(), mock.patch.object(torch._dynamo.convert_frame, "_compile", noting):
+        group, step = dist.group.WORLD, torch.compile(step, backend="tpu")
+        dist.all_reduce(torch.ones(1))
+        fast = taken()
+        for seed in range(2):
+            wanted = total(shape, seed) if index else values(torch.float32, shape, 2, seed)
+            assert torch.equal(step(mine(shape, seed).to("tpu")).cpu(), 2 * wanted + 1)
+        assert fast() == 2
+    return [name for name in compiled if name.startswith(os.path.dirname(tpu_dist.__file__))]
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_torch_compile_traces_none_of_our_code_after_a_graph_break(ranks, index):
+    assert ranks.run(after_a_graph_break, index) == [[]] * 4
+
+
+def on_a_subclass():
+    class Thin(dist.ProcessGroup):
+        def getBackendName(self):
+            return "thin"
+
+    group, x = Thin(0, 1), torch.arange(2.0)
+    backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    dist.all_gather_single(y := torch.zeros(2), x, group=group)
+    return y.tolist()
+
+
+def test_a_subclass_of_process_group_inherits_torchs_methods(ranks):
+    assert ranks.run(on_a_subclass) == [[0, 1]] * 4
 
 
 def own_timeout(folder):

@@ -201,7 +201,7 @@ def test_a_small_slice_keeps_rank_order_and_plain_has_no_new_form(ranks, tmp_pat
     ]
     scatter, gather = ranks.run(run_cases, cases, tmp_path, "skinny", forms)[0]
     assert listed_ids(scatter, assignment) == ids
-    assert ("x128x" in scatter, "bitcast_convert" not in gather) == (not forms, not forms)
+    assert ("x128x" in scatter, "bitcast_convert" not in gather) == (not forms, False)
 
 
 def with_one_unknown_device(case, folder):

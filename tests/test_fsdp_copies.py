@@ -119,6 +119,23 @@ def test_a_copy_is_right_and_does_not_grow_with_the_job(ranks, name):
     ranks.run(copies, name)
 
 
+def launches_of_a_copy_out():
+    counts = []
+    for size in (4, 4, 64, 64):
+        run = copy_out("tpu", size, UNIFORM)
+        torch.accelerator.synchronize()
+        before = torch.tpu._get_cache_hits() + torch.tpu._get_cache_misses()
+        results = run()
+        torch.accelerator.synchronize()
+        counts.append(torch.tpu._get_cache_hits() + torch.tpu._get_cache_misses() - before)
+    return counts, len(results)
+
+
+def test_the_copy_out_is_not_a_launch_for_each_parameter(ranks):
+    for counts, parameters in ranks.run(launches_of_a_copy_out):
+        assert 0 < counts[1] == counts[3] < parameters, (counts, parameters)
+
+
 def other_splits():
     whole = torch.arange(24.0).view(2, 3, 4)
     for dim, sizes in [(0, [1, 1]), (-1, [0, 3, 1]), (1, [3])]:

@@ -156,9 +156,8 @@ def test_the_forms_stay_native(tmp_path, target, name):
     assert name.split()[-2] in kinds and "all_reduce" not in kinds, kinds
 
 
-@pytest.mark.parametrize("target", ["v5e:2x4", "v5p:2x2x1", "v6e:2x2", "v6e:2x4", "tpu7x:2x2x1"])
-def test_a_bare_all_gather_is_native_on_one_host_as_its_bits_need(tmp_path, target):
-    assert compiled_to(tmp_path, target, "world: large flat all_gather bf16") == {"all_gather"}
+def test_a_bare_all_gather_is_native_on_one_host_as_its_bits_need(tmp_path):
+    assert compiled_to(tmp_path, "v6e:2x2", "world: large flat all_gather bf16") == {"all_gather"}
 
 
 @pytest.mark.parametrize("target", ["v6e:2x4", "tpu7x:2x2x1"])

@@ -47,6 +47,30 @@ def test_a_steady_loop_does_not_ask_rank_0(ranks):
     assert 2.5 * STEPS <= local <= 3 * STEPS
 
 
+def late_after_being_given_up():
+    with fresh_world(TPU_DIST_VOTE_GRACE="2") as rank, warnings.catch_warnings(action="ignore"):
+        row, x = own_group([[0, 1], [2, 3]]), torch.zeros(4).to("tpu")
+        for _ in range(3):
+            dist.all_reduce(x)
+            dist.all_reduce(x, group=row)
+        x.cpu()
+        # The first pair calls alone, and gives the second up after its grace.
+        dist.all_reduce(x, group=row) if rank < 2 else time.sleep(2.6)
+        dist.all_reduce(torch.zeros(1))
+        # A local vote covers this post, so rank 0 is never sent it.
+        dist.all_reduce(x)
+        for _ in range(20):
+            dist.all_reduce(x, group=row)
+        lost = counted("votes_lost")
+        time.sleep(0.2 * (rank >= 2))
+        checked_sum(rank, row, 0)
+        return lost()
+
+
+def test_a_local_verdict_shows_that_ranks_which_were_given_up_are_back(ranks):
+    assert ranks.run(late_after_being_given_up) == [0] * 4
+
+
 def test_a_job_of_several_hosts_asks_rank_0(two_slices):
     assert two_slices.run(steady_loop) == [0] * 4
 

@@ -3,7 +3,7 @@
 //! libtpu turns some all-gathers and reduce-scatters into all-reduces, which move twice the bytes. Each rule here
 //! follows what libtpu 0.0.55 made of modules of that form. None has been timed on a TPU.
 
-use tpu_dist_topology::Topology;
+use tpu_dist_topology::{Generation, Topology};
 
 use crate::{DType, TensorType};
 
@@ -34,8 +34,20 @@ impl Forms {
     pub fn on(topology: Topology) -> Self {
         let slice = topology.slice();
         let id_order = slice.needs_id_order();
-        let bare_gather = topology.slices() == 1 && (id_order || slice.hosts() == 1);
-        Self { id_order, bare_gather, ..Self::ANYWHERE }
+        // A wrong guess here would change bits, so only the chips on which it was seen to stay native have it.
+        let is_native = match slice.generation() {
+            Generation::V5p | Generation::Tpu7x => id_order,
+            Generation::V6e => slice.dims() == [2, 2, 1],
+            _ => false,
+        };
+        Self { id_order, bare_gather: is_native && topology.slices() == 1, ..Self::ANYWHERE }
+    }
+
+    /// The same with id order on any slice, and with a bare all-gather on any single host too.
+    pub fn ordered(topology: Topology) -> Self {
+        let usual = Self::on(topology);
+        let is_one_host = topology.slices() == 1 && topology.slice().hosts() == 1;
+        Self { id_order: true, bare_gather: usual.bare_gather || is_one_host, ..usual }
     }
 
     /// The rows of 128 that each of `blocks` blocks of a reduce-scatter's operand becomes, unless it stays as it is.
@@ -73,5 +85,22 @@ fn is_whole_tiles(ty: &TensorType) -> bool {
         [] => false,
         [count] => count.is_multiple_of(tile_rows(ty.dtype) * LANES),
         [.., rows, columns] => rows.is_multiple_of(tile_rows(ty.dtype)) && columns.is_multiple_of(LANES),
+    }
+}
+
+#[test]
+fn an_all_gather_is_bare_unasked_only_where_it_was_seen_to_stay_native() {
+    for (name, slices, is_bare) in [
+        ("v6e:2x2", 1, true),
+        ("v5p:4x4x4", 1, true),
+        ("tpu7x:4x4x8", 1, true),
+        ("v6e:2x2", 2, false),
+        ("v6e:2x4", 1, false),
+        ("v5e:2x2", 1, false),
+        ("v5p:2x2x1", 1, false),
+        ("v4:4x4x4", 1, false),
+    ] {
+        let topology = Topology::new(name.parse().unwrap(), slices).unwrap();
+        assert_eq!(Forms::on(topology).bare_gather, is_bare, "{slices} x {name}");
     }
 }

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
@@ -106,6 +107,28 @@ def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
     """The arguments of a call to one of torch's operators."""
     names = (argument.name for argument in operator._schema.arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+@untraced
+class _Holding(Backend):
+    def barrier(self, _options: Any) -> Any:
+        return _handed.work
+
+
+_holding, _no_options, _handed = _Holding(0, 1), dist.BarrierOptions(), threading.local()
+
+
+def hold(work: dist.Work) -> Any:
+    """`work` in the C++ holder that the dispatcher would give it. C++ code that keeps a bare one, as DDP's
+    `join` does, loses its Python half and waits for ever. Only a backend's method gets such a holder."""
+    _handed.work = work
+    try:
+        return Backend.barrier(_holding, _no_options)  # type: ignore[attr-defined]
+    finally:
+        _handed.work = None
+
+
+never_trace(hold)
 
 
 def forward_work_methods() -> None:

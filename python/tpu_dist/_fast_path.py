@@ -86,6 +86,7 @@ path = _native.FastPath(
         unlabelled=unlabelled,
         modules=sys.modules,
         launch=Launch,
+        hold=_compat.hold,
     )
 )
 
@@ -103,19 +104,34 @@ def forget(backend: "Backend") -> None:
         _backends.pop(group, None)
 
 
-def _as_override(method: _native.Method) -> Callable[..., Any]:
-    """pybind11 takes only a Python function for an override."""
+def _untraced(method: _native.Method) -> Callable[..., Any]:
+    """pybind11 takes only a Python function for an override, and only one can keep `torch.compile` out."""
 
-    def offer(backend: "Backend", *args: Any) -> Any:
-        return method(backend, *args)
+    def offer(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
 
+    _compat.never_trace(offer)
     return offer
+
+
+@_compat.untraced
+class _Choice:
+    """A method of `ProcessGroup`: ours on the groups that have been admitted, and otherwise torch's own."""
+
+    def __init__(self, name: str) -> None:
+        self._torchs = vars(dist.ProcessGroup)[name]
+        method = _native.Method(path, _METHODS[name], getattr(dist.ProcessGroup, name), _backends, _OP_NAMES)
+        self._ours = _untraced(method)
+
+    def __get__(self, group: dist.ProcessGroup | None, owner: type | None = None) -> Any:
+        is_ours = type(group) is dist.ProcessGroup and group in _backends
+        return (self._ours if is_ours else self._torchs).__get__(group, owner)
 
 
 def on_backend(cls: type["Backend"]) -> type["Backend"]:
     """For the callers in C++, such as DDP's reducer and the functional collectives."""
     for name, form in _METHODS.items():
-        setattr(cls, name, _as_override(_native.Method(path, form, getattr(cls, name), None, _OP_NAMES)))
+        setattr(cls, name, _untraced(_native.Method(path, form, getattr(cls, name), None, _OP_NAMES)))
     return cls
 
 
@@ -137,12 +153,8 @@ def on_groups() -> None:
         setattr(dist.ProcessGroup, name, _noting_hook(getattr(dist.ProcessGroup, name)))
     for hook in (c10d.FlightRecorderHook, c10d.NanCheckHook):
         hook.attach = staticmethod(_noting_hook(hook.attach))  # type: ignore[method-assign]
-    # pybind11's, which binds any callable to its instance.
-    as_method = type(vars(dist.ProcessGroup)["allreduce"])
-    for name, form in _METHODS.items():
-        torchs = getattr(dist.ProcessGroup, name)
-        ours = _native.Method(path, form, torchs, _backends, _OP_NAMES)
-        setattr(dist.ProcessGroup, name, as_method(functools.update_wrapper(ours, torchs)))
+    for name in _METHODS:
+        setattr(dist.ProcessGroup, name, _Choice(name))
 
 
 def on_functions() -> None:
@@ -156,7 +168,7 @@ def on_functions() -> None:
         (cell,) = (cell for cell in wrapper.__closure__ if cell.cell_contents is body)
         if list(inspect.signature(body).parameters) != parameters:
             raise TypeError(f"{name} has other parameters than {', '.join(parameters)}")
-        if not isinstance(getattr(dist.ProcessGroup, method), _native.Method):
+        if not isinstance(vars(dist.ProcessGroup)[method], _Choice):
             raise TypeError(f"ProcessGroup.{method} has no fast path")
         around = types.SimpleNamespace(
             parameters=list(map(sys.intern, parameters)),
@@ -170,6 +182,9 @@ def on_functions() -> None:
             reduce_ops=[(getattr(dist.ReduceOp, member), member.lower()) for member in members],
             backends=_backends,
         )
+        # After a graph break, `torch.compile` would go on to trace our code. All wrappers share their code.
+        wrapper.__code__ = wrapper.__code__.replace()
+        _compat.never_trace(wrapper)
         cell.cell_contents = functools.update_wrapper(
             _native.Function(path, _METHODS[method].collective, body, around), body
         )

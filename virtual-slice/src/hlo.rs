@@ -15,8 +15,6 @@ pub(crate) mod field {
     pub const PARAMETER_NUMBER: u32 = 9;
     pub const TUPLE_INDEX: u32 = 13;
     pub const DIMENSIONS: u32 = 14;
-    pub const SLICE: u32 = 17;
-    pub const PADDING: u32 = 21;
     pub const CHANNEL: u32 = 26;
     pub const TARGET: u32 = 28;
     pub const ID: u32 = 35;

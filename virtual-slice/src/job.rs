@@ -13,7 +13,7 @@ use crate::fault;
 use crate::order::{self, Choice, Listed};
 
 /// Changes with the engine's flags, the rewrite, the plan's encoding, or the serialised form.
-const FORMAT: u32 = 6;
+const FORMAT: u32 = 5;
 
 const NO_SLICE: &str = "TPU_DIST_VIRTUAL is not set. Real TPUs need libtpu: pip install \"tpu-dist[tpu]\". \
                         On other machines, start the program with `tpurun --virtual SLICE`";

@@ -33,7 +33,6 @@ mod job;
 mod layouts;
 mod lifetimes;
 mod order;
-mod padding;
 mod plan;
 mod quiet;
 mod rewrite;

@@ -12,7 +12,6 @@ use tpu_dist_pjrt::proto::Message;
 use crate::error::Result;
 use crate::ffi;
 use crate::hlo::{Computation, Module, Shape, field, relink};
-use crate::padding;
 use crate::plan::{self, Launch, Plan};
 
 /// Starts the name of a module that holds collectives.
@@ -136,7 +135,6 @@ pub(crate) fn rewrite(module: Message, launch: &Launch) -> Result<Vec<u8>> {
         let (mut flat, mut inlined) = (original.clone(), Body::default());
         flat.root = inlined.inline(&module, original, None, &holders)?;
         flat.instructions = inlined.instructions;
-        padding::leave_out(&mut flat)?;
 
         let (mut body, mut ids, mut token) = (Body::default(), HashMap::new(), None);
         for old in &flat.instructions {

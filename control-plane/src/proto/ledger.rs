@@ -135,6 +135,8 @@ impl Ledger {
 
     /// Keeps the arbiter's history as if the launch had been confirmed here.
     pub fn handle_agreement(&mut self, agreement: &Agreement) {
+        // Every rank took part, though this ledger may have had no offer from it.
+        self.arbiter.handle_back(&Ranges::below(self.world));
         if agreement.follows_world_post {
             self.arbiter.handle_launch(Mode::Posted, agreement.module, true);
         }

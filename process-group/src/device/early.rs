@@ -12,6 +12,8 @@ use tpu_dist_collectives::{TensorType, WorldRank};
 
 /// For a larger tensor, making the buffer is no part of the time, and an unused one would be much memory.
 pub(crate) const MOST_EARLY_BYTES: usize = 16 << 20;
+/// How many a process has at once, in all its worlds. An unused one counts until the process ends.
+pub(crate) const MOST_EARLY: usize = 4;
 /// How many of a sender's types are remembered.
 const MOST_TYPES: usize = 16;
 

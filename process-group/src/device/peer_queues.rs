@@ -96,6 +96,10 @@ impl AtEnd {
         Self(id)
     }
 
+    pub fn count() -> usize {
+        AT_END.lock().len()
+    }
+
     /// Says whether it was in time.
     pub fn cancel(&self) -> bool {
         let task = AT_END.lock().remove(&self.0);

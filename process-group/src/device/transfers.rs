@@ -11,7 +11,7 @@ use tpu_dist_collectives::{TensorType, WorldRank};
 use tpu_dist_fabric::{Arrival, Envelope, Parcel, Receipt, Shipment};
 
 use crate::device::cache::Cache;
-use crate::device::early::{MOST_EARLY_BYTES, Senders};
+use crate::device::early::{MOST_EARLY, MOST_EARLY_BYTES, Senders};
 use crate::device::executor::{Executor, Transfers};
 use crate::device::peer_queues::{AtEnd, PeerQueues};
 use crate::error::{Error, Result};
@@ -94,6 +94,7 @@ impl<E: Executor> Courier<E> {
             let sender = courier.senders.get(from);
             let mut sender = sender.lock();
             if may_run.is_ok()
+                && AtEnd::count() < MOST_EARLY
                 && sender.is_worth_a_buffer(&ty)
                 && receive.world.endpoint.is_unmatched(address, receive.envelope.len)
                 && !receive.has_ended()

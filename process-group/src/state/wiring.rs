@@ -59,7 +59,7 @@ impl Wiring {
             (FormChoice::Plain, _) => Forms::PLAIN,
             (_, None) => Forms::ANYWHERE,
             (FormChoice::Auto, Some(topology)) => Forms::on(topology),
-            (FormChoice::Ordered, Some(topology)) => Forms { id_order: true, ..Forms::on(topology) },
+            (FormChoice::Ordered, Some(topology)) => Forms::ordered(topology),
         };
         Self { topology, forms, ids_by_rank, ids_by_position }
     }

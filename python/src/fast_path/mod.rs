@@ -41,6 +41,7 @@ struct Names {
     unlabelled: Py<PyList>,
     modules: Py<PyDict>,
     launch: Object,
+    hold: Object,
 }
 
 #[pyclass(frozen)]
@@ -207,7 +208,11 @@ impl FastPath {
                 backend.call_method1(intern!(py, "work_of"), (call.request.kind.name(), work, call.sides))?
             }
         };
-        Ok(Some(work.unbind()))
+        if call.is_dispatched {
+            Ok(Some(work.unbind()))
+        } else {
+            self.names.hold.call1(py, (work,)).map(Some)
+        }
     }
 }
 

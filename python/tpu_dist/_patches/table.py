@@ -360,11 +360,11 @@ TABLE = (
         _TORCH,
         "_patches.indices:in_hybrid_fsdp1",
     ),
-    Patch(
+    _at_import_of(
+        _FSDP2_COLLECTIVES,
         "aten::split_with_sizes_copy",
         "torch-tpu gives FSDP2's copy out of an all-gather two operations for each rank",
         _CORE,
-        AT_IMPORT,
         "_patches.fsdp_copies:split_by_slices",
     ),
     _at_import_of(

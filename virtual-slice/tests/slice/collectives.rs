@@ -256,34 +256,3 @@ fn a_mosaic_kernel_is_refused_by_name() {
         assert!(error.contains("Mosaic (Pallas) kernel, which only a real TPU can run"), "{error}");
     });
 }
-
-#[test]
-fn a_reduce_scatters_padding_is_left_out_only_if_nothing_reads_it() {
-    on_slice("v5e:2x2", 1, |rank| {
-        // Each block of 3 is padded with 5s. The result is cut from `start` to `end`.
-        let run = |low: usize, high: usize, start: usize, end: usize| {
-            let (len, sum) = (low + 3 + high, reducer("add", "i32"));
-            let (wide, own, flat) = (format!("4x{len}xi32"), format!("1x{len}xi32"), format!("{len}xi32"));
-            let scatter =
-                format!("{sum} {{{}, scatter_dimension = 0 : i64, use_global_device_ids}}", groups(&WORLD));
-            let cut = format!("{}xi32", end - start);
-            let body = format!(
-                "%five = stablehlo.constant dense<5> : tensor<i32>
-                 %wide = stablehlo.pad %p0, %five, low = [0, {low}], high = [0, {high}], interior = [0, 0] \
-                 : (tensor<4x3xi32>, tensor<i32>) -> tensor<{wide}>
-                 %own = {} %flat = {}
-                 %r0 = stablehlo.slice %flat [{start}:{end}] : (tensor<{flat}>) -> tensor<{cut}>",
-                apply("reduce_scatter", "%wide", &scatter, &wide, &own),
-                apply("reshape", "%own", "", &own, &flat),
-            );
-            let text = module(&["4x3xi32"], &[&cut], &body);
-            rank.run(&text, &[(&[4, 3], &values(rank.index, 12))]).unwrap().remove(0)
-        };
-        let [a, b, c] = [0, 1, 2].map(|index| 1000 + 4 * (3 * rank.index as i32 + index));
-        // No machine has the memory for this padding.
-        assert_eq!(run(0, 1 << 44, 0, 3), [a, b, c]);
-        assert_eq!(run(0, 2, 0, 4), [a, b, c, 20]);
-        assert_eq!(run(0, 2, 1, 4), [b, c, 20]);
-        assert_eq!(run(1, 2, 0, 3), [20, a, b]);
-    });
-}
