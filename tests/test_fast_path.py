@@ -362,7 +362,7 @@ def after_a_graph_break(index):
         dist.all_reduce(y, async_op=True).wait()
 
     def method(y):
-        group.allreduce([y], dist.AllreduceOptions()).wait()
+        allreduce([y], dist.AllreduceOptions()).wait()
 
     def step(x):
         y = x * 2
@@ -377,8 +377,8 @@ def after_a_graph_break(index):
     compile_frame = torch._dynamo.convert_frame._compile
     torch._dynamo.reset()
     with fresh_world(), mock.patch.object(torch._dynamo.convert_frame, "_compile", noting):
-        group, step = dist.group.WORLD, torch.compile(step, backend="tpu")
         dist.all_reduce(torch.ones(1))
+        allreduce, step = dist.group.WORLD.allreduce, torch.compile(step, backend="tpu")
         fast = taken()
         for seed in range(2):
             wanted = total(shape, seed) if index else values(torch.float32, shape, 2, seed)
