@@ -343,7 +343,8 @@ def kept_by_cpp(device):
     """DDP gives its reducer a Work, and drops it."""
     rank, model = dist.get_rank(), torch.nn.Linear(2, 1, bias=False).to(device)
     wrapped = DistributedDataParallel(model)
-    with wrapped.join(divide_by_initial_world_size=False):
+    # `join` puts a warning filter of its own before the process's others.
+    with warnings.catch_warnings(), wrapped.join(divide_by_initial_world_size=False):
         for _ in range(3 + (rank >= 2)):
             model.zero_grad()
             wrapped(torch.full((1, 2), rank + 1.0).to(device)).sum().backward()

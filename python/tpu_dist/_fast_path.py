@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,9 @@ from tpu_dist import _backlog, _callbacks, _compat, _native, _threads
 from tpu_dist._regions import state
 from tpu_dist._work import Launch
 
-if TYPE_CHECKING:
-    from tpu_dist._backend import Backend
+Backend = Any
+"""That of `_backend.py`, which imports this module."""
+_Class = TypeVar("_Class", bound=type)
 
 
 class _Form(NamedTuple):
@@ -49,9 +50,9 @@ _FUNCTIONS = {
 _OP_NAMES = [_compat.OP_NAMES.get(value) for value in range(max(_compat.OP_NAMES) + 1)]
 _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
 
-unlabelled: list["Backend"] = []
+unlabelled: list[Backend] = []
 """The backends whose groups torch may have yet to describe."""
-_backends: dict[dist.ProcessGroup, "Backend"] = {}
+_backends: dict[dist.ProcessGroup, Backend] = {}
 """For the groups whose calls need not go through the dispatcher."""
 _hooked: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
@@ -91,7 +92,7 @@ path = _native.FastPath(
 )
 
 
-def admit(backend: "Backend", group: dist.ProcessGroup) -> None:
+def admit(backend: Backend, group: dist.ProcessGroup) -> None:
     """Lets the group's calls past the dispatcher, on the devices where no wrapper stands before `backend`."""
     if type(group) is dist.ProcessGroup and group not in _hooked:
         served = {device.type for device in group._device_types if group._get_backend(device) is backend}
@@ -99,7 +100,7 @@ def admit(backend: "Backend", group: dist.ProcessGroup) -> None:
         _backends[group] = backend
 
 
-def forget(backend: "Backend") -> None:
+def forget(backend: Backend) -> None:
     for group in [group for group, its in list(_backends.items()) if its is backend]:
         _backends.pop(group, None)
 
@@ -128,7 +129,7 @@ class _Choice:
         return (self._ours if is_ours else self._torchs).__get__(group, owner)
 
 
-def on_backend(cls: type["Backend"]) -> type["Backend"]:
+def on_backend(cls: _Class) -> _Class:
     """For the callers in C++, such as DDP's reducer and the functional collectives."""
     for name, form in _METHODS.items():
         setattr(cls, name, _untraced(_native.Method(path, form, getattr(cls, name), None, _OP_NAMES)))
