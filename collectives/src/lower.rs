@@ -129,7 +129,7 @@ fn lower_batch(
     let (blocks, _) = op.blocks(size);
     let moves = !matches!(op, Op::AllReduce(_) | Op::ReduceScatter(_));
     let wire = match inputs {
-        // The module then holds the transfer alone, and nothing that could touch a bit.
+        // It is then one transfer, with no cutting or joining that could touch a bit.
         [only] if op == Op::AllGather && b.forms().is_bare(&only.ty, size) => dtype,
         _ if moves => moved_as(dtype),
         _ => cut_as(dtype),

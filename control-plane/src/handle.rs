@@ -62,8 +62,7 @@ impl ControlPlane {
     /// Makes a firm offer without waiting, and returns the launch number that it takes.
     ///
     /// The offer is sent within 20 ms, or with the next request that waits, unless a local vote confirms it first.
-    /// A mismatch shows later, in
-    /// [`failure`](Self::failure) and [`Observer::failed`].
+    /// A mismatch shows later, in [`failure`](Self::failure) and [`Observer::failed`].
     pub fn post(&self, offer: Offer) -> Result<u64, Failure> {
         let mut state = self.shared.state.lock();
         if state.failure.is_some() || state.closed {

@@ -109,7 +109,6 @@ def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-@untraced
 class _Holding(Backend):
     def barrier(self, _options: Any) -> Any:
         return _handed.work
@@ -126,9 +125,6 @@ def hold(work: dist.Work) -> Any:
         return Backend.barrier(_holding, _no_options)  # type: ignore[attr-defined]
     finally:
         _handed.work = None
-
-
-never_trace(hold)
 
 
 def forward_work_methods() -> None:

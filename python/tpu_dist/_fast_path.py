@@ -68,9 +68,6 @@ def _includes_other_keys() -> bool:
     return bool((torch._C._dispatch_tls_local_include_set() - _USUAL_KEYS).raw_repr())
 
 
-for _function in (_make_guard, _includes_other_keys, _threads.is_in_main_backward):
-    _compat.never_trace(_function)
-
 path = _native.FastPath(
     types.SimpleNamespace(
         tensor_types=[torch.Tensor, torch.nn.Parameter],
