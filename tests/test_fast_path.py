@@ -27,6 +27,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from tpu_dist import _fast_path, _native
 
+OWN_STORE = "cpu:tpu_dist,tpu:tpu_dist"
+"""A world of this backend has a store of its own. A later gloo group would take these ones' addresses."""
+
 
 def taken():
     """Gives a function that says how many calls the fast path has taken since."""
@@ -297,7 +300,7 @@ def test_what_watches_a_call_sees_one_that_has_a_plan(ranks, device, watcher):
 
 
 def checked_by_torch(variable, value):
-    with fresh_world(**{variable: value}) as rank:
+    with fresh_world(backend=OWN_STORE, **{variable: value}) as rank:
         dist.set_debug_level_from_env()
         try:
             group = dist.new_group()
@@ -319,6 +322,7 @@ def test_torchs_own_checks_still_run(ranks, variable, value, words):
     assert all(words in message for message in ranks.run(checked_by_torch, variable, value))
 
 
+@fresh_world(backend=OWN_STORE)
 def beside_other_backends():
     mixed, cores = dist.new_group(backend="cpu:gloo,tpu:tpu_dist"), dist.new_group(backend="tpu")
     counts = []
