@@ -73,6 +73,8 @@ table! {
     TPU_DIST_FLIGHT_DIR: Text;
     /// What tells the flight records of one attempt from any others.
     TPU_DIST_ATTEMPT_ID: Text;
+    /// The name of the abstract Unix socket at which tpurun hears from the ranks of this attempt.
+    TPU_DIST_SUPERVISOR: Text;
     /// A folder for each module.
     TPU_DIST_DUMP: TextOrOff;
     /// A `tracing` filter.
