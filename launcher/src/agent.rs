@@ -12,13 +12,14 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tpu_dist_settings::vars;
 
 use crate::conclusion::{self, Traces};
+use crate::journal::Journal;
 use crate::net::{Link, LinkEvent, Network, own_addresses};
 use crate::output::{self, Folders, say, without_shown_tables};
 use crate::plan::{Backend, Plan};
 use crate::process::guardian::{Lifeline, RELAYED};
 use crate::process::{self, Request, WorkerEvent, Workers};
-use crate::rendezvous::{Action, Assignment, Limits, Member, Stop, TICK, Verdict};
-use crate::text::count;
+use crate::rendezvous::{Action, Assignment, Departure, Limits, Member, News, Stop, TICK, Verdict};
+use crate::text::{count, seconds};
 
 /// torchrun's default `read_timeout`.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -43,11 +44,17 @@ pub fn run(plan: Plan, lifeline: Lifeline) -> Result<i32> {
 
 async fn supervise(plan: Arc<Plan>, lifeline: Lifeline) -> Result<i32> {
     let mut signals = listen(&plan.stop_signals, lifeline)?;
+    let mut journal = Journal::new(&plan)?;
     let folders = Folders::create(&plan)?;
-    let mut agent = Agent::new(plan.clone(), &folders).inspect_err(|_| folders.tidy())?;
+    if let Some(folder) = folders.in_log_dir(&plan) {
+        journal.keep_log_in(folder)?;
+    }
+    let mut agent = Agent::new(plan.clone(), &folders, journal).inspect_err(|_| folders.tidy())?;
     let verdict = agent.run(&mut signals).await.unwrap_or_else(|error| Verdict::error(format!("{error:#}")));
-    let Agent { attempts, interrupted, network, .. } = agent;
+    let Agent { attempts, interrupted, network, journal, .. } = agent;
     network.stop_listening();
+    journal.note_end(&verdict);
+    journal.close().await;
     conclusion::announce(&plan, &verdict, &attempts);
     folders.tidy();
 
@@ -84,12 +91,13 @@ struct Agent<'a> {
     network: Network,
     link: Option<Link>,
     workers: Option<Workers>,
+    journal: Journal,
     attempts: Vec<Traces>,
     interrupted: Option<Instant>,
 }
 
 impl<'a> Agent<'a> {
-    fn new(plan: Arc<Plan>, folders: &'a Folders) -> Result<Self> {
+    fn new(plan: Arc<Plan>, folders: &'a Folders, journal: Journal) -> Result<Self> {
         let (hello, conf) = (plan.hello(own_addresses())?, &plan.meeting.conf);
         // With etcd, another host may take a lost coordinator's place, which is worth a longer wait.
         let usual = if matches!(plan.meeting.backend, Backend::Etcd(_)) {
@@ -112,6 +120,7 @@ impl<'a> Agent<'a> {
             interrupted: None,
             plan,
             folders,
+            journal,
         })
     }
 
@@ -123,12 +132,15 @@ impl<'a> Agent<'a> {
                 break verdict;
             }
             tokio::select! {
-                biased;
-                Some(signal) = signals.recv() => self.handle_signal(signal),
-                Some(event) = async { self.workers.as_mut()?.events.recv().await } => self.handle_workers(event),
-                Some(event) = async { self.link.as_mut()?.events.recv().await } => self.handle_link(event),
-                _ = ticks.tick() => self.member.handle_tick(self.start.elapsed()),
+                            biased;
+                            Some(signal) = signals.recv() => self.handle_signal(signal),
+                            Some(event) = async { self.workers.as_mut()?.events.recv().await } => self.handle_workers(event),
+                            Some(event) = async { self.link.as_mut()?.events.recv().await } => self.handle_link(event),
+                            _ = ticks.tick() => {
+            self.follow_activity();
+            self.member.handle_tick(self.start.elapsed());
             }
+                        }
         };
         let _ =
             tokio::time::timeout(self.plan.meeting.conf.close_timeout, self.network.close(self.link.take()))
@@ -154,7 +166,10 @@ impl<'a> Agent<'a> {
                 }
                 Action::Start(assignment) => self.start_workers(*assignment)?,
                 Action::Stop(Stop::AfterFailure) => self.request(Request::StopAfterFailure),
-                Action::Stop(Stop::Now) => self.request(Request::Stop(Signal::SIGTERM)),
+                Action::Stop(Stop::Notice) => self.request(Request::Stop(Signal::SIGTERM)),
+                Action::Stop(Stop::Abandon) => self.request(Request::Abandon),
+                Action::Dump => self.request(Request::Dump),
+                Action::Record(news) => self.record(&news),
                 Action::Say(text) => say(without_shown_tables(&text)),
                 Action::Exit(verdict) => return Ok(Some(verdict)),
             }
@@ -176,8 +191,37 @@ impl<'a> Agent<'a> {
         let paths = Arc::new(self.folders.attempt(&self.plan, at.attempt, id));
         let ranks = at.first_rank..at.first_rank + self.plan.devices.workers;
         self.attempts.push(Traces { number: at.attempt, paths: paths.clone(), ranks });
+        self.journal.note_start(&at, self.plan.devices.workers);
         self.workers = Some(Workers::start(self.plan.clone(), at, paths)?);
         Ok(())
+    }
+
+    fn follow_activity(&mut self) {
+        if let Some(workers) = &self.workers {
+            let activity = *workers.activity.borrow();
+            self.member.handle_stall(activity.stall);
+            self.journal.note_activity(activity);
+        }
+    }
+
+    fn record(&mut self, news: &News) {
+        self.journal.note(news);
+        if let News::Hang { seconds: idle, is_fatal: false, stacks } = news {
+            let file = self.attempts.last().filter(|_| self.workers.is_some()).and_then(Traces::stacks);
+            let folder = file.as_deref().and_then(|file| file.parent());
+            let place = folder.map(|folder| {
+                format!("\n  this host's stacks and flight records are in {}", folder.display())
+            });
+            let then = match self.plan.hang.timeout {
+                Some(timeout) => format!("fails after {}", seconds(timeout)),
+                None => "goes on, as it has no --hang-timeout".to_owned(),
+            };
+            let idle = seconds(Duration::try_from_secs_f64(*idle).unwrap_or_default());
+            say(format!(
+                "no rank has made progress for {idle}; the job {then}\n{stacks}{}",
+                place.unwrap_or_default()
+            ));
+        }
     }
 
     fn request(&self, request: Request) {
@@ -188,17 +232,24 @@ impl<'a> Agent<'a> {
 
     /// SIGKILL stands for the death of the guardian.
     fn handle_signal(&mut self, signal: Signal) {
+        let now = self.start.elapsed();
+        if signal == Signal::SIGUSR1 {
+            self.member.handle_warning(now);
+        }
         if RELAYED.contains(&signal) {
             return self.request(Request::Relay(signal));
         }
         let first = *self.interrupted.get_or_insert_with(Instant::now);
         let insists = signal == Signal::SIGINT && first.elapsed() > SECOND_PRESS;
-        self.request(if signal == Signal::SIGKILL || insists {
-            Request::Kill
-        } else {
-            Request::Stop(signal)
-        });
-        self.member.handle_leave(&format!("was stopped by {signal}"), 128 + signal as i32);
+        let is_announced = signal != Signal::SIGKILL && !insists;
+        self.request(if is_announced { Request::Stop(signal) } else { Request::Kill });
+        let takes_notice =
+            self.workers.as_ref().is_some_and(|workers| workers.activity.borrow().takes_notice);
+        let (why, code) = (format!("was stopped by {signal}"), 128 + signal as i32);
+        self.member.handle_leave(Departure { why, code, is_announced, takes_notice }, now);
+        if !is_announced {
+            self.member.handle_hurry();
+        }
     }
 
     fn handle_workers(&mut self, event: WorkerEvent) {
@@ -206,9 +257,14 @@ impl<'a> Agent<'a> {
             WorkerEvent::FirstFailure(failure) => self.member.handle_failure(failure),
             WorkerEvent::Lost(failure) => self.member.handle_lost_worker(failure),
             WorkerEvent::Records(excerpts) => self.member.handle_records(excerpts),
-            WorkerEvent::Ended { succeeded, failures } => {
+            WorkerEvent::Stacks(stacks) => self.member.handle_stacks(stacks),
+            WorkerEvent::Stragglers(stragglers) => self.member.handle_stragglers(stragglers),
+            WorkerEvent::Ended { succeeded, failures, mut outcome } => {
+                self.follow_activity();
+                self.journal.note_workers_gone();
                 self.workers = None;
-                self.member.handle_ended(succeeded, failures, self.start.elapsed());
+                outcome.has_used_store = self.network.is_store_used();
+                self.member.handle_ended(succeeded, failures, outcome, self.start.elapsed());
             }
         }
     }

@@ -1,7 +1,7 @@
 //! What tpurun says once the job has ended.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tpu_dist_settings::vars;
@@ -10,6 +10,7 @@ use crate::flight;
 use crate::output::{say, without_shown_tables};
 use crate::plan::{AttemptPaths, Plan};
 use crate::rendezvous::{Verdict, describe, write_error_file};
+use crate::text::list;
 
 /// Where one attempt on this host may have left files.
 pub struct Traces {
@@ -19,6 +20,10 @@ pub struct Traces {
 }
 
 impl Traces {
+    pub fn stacks(&self) -> Option<PathBuf> {
+        flight::stacks_path(&self.paths, self.ranks.start)
+    }
+
     fn flight_records(&self) -> Option<&Path> {
         let folder = self.paths.flight.as_ref()?;
         flight::exist(&self.paths, self.ranks.clone()).then_some(&folder.path)
@@ -39,10 +44,14 @@ pub fn announce(plan: &Plan, verdict: &Verdict, attempts: &[Traces]) {
             ));
         }
     }
+    let stacks: Vec<_> = attempts.iter().filter_map(Traces::stacks).filter(|path| path.is_file()).collect();
+    if !stacks.is_empty() {
+        say(format!("whole stacks are in {}", list(stacks.iter().rev().map(|path| path.display()))));
+    }
     if verdict.code != 0 {
         announce_failure(plan, verdict, last.is_some());
     } else if !verdict.reason.is_empty() {
-        say(&verdict.reason);
+        say(describe(verdict));
     }
 
     let records = last.and_then(Traces::flight_records);
@@ -60,7 +69,7 @@ pub fn announce(plan: &Plan, verdict: &Verdict, attempts: &[Traces]) {
 }
 
 fn announce_failure(plan: &Plan, verdict: &Verdict, has_run: bool) {
-    let outcome = match (has_run, verdict.failures.is_empty()) {
+    let outcome = match (has_run, verdict.failures.is_empty() && !verdict.is_hang) {
         (false, _) => "",
         (true, true) => "the job stopped: ",
         (true, false) => "the job failed: ",

@@ -67,6 +67,12 @@ pub struct Flags {
     /// Restarts after a failed worker or a lost host, counted once for the whole job
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Lifetime")]
     pub max_restarts: u32,
+    /// Exit codes of a worker after which the job is not restarted
+    #[arg(long, value_name = "CODE,...", help_heading = "Lifetime")]
+    pub no_restart_on: Option<String>,
+    /// Fail when no rank has made progress for this long [default: show stacks after 600 s, and go on]
+    #[arg(long, value_name = "SECONDS", help_heading = "Lifetime")]
+    pub hang_timeout: Option<String>,
     /// Workers of the whole job that may die while the others carry on, as with dist.shrink_group
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Lifetime")]
     pub max_lost_workers: u32,
@@ -107,7 +113,7 @@ pub struct Flags {
     #[arg(long, value_name = "MODE", help_heading = "Program")]
     pub numa_binding: Option<BindingMode>,
 
-    /// Keep logs and error files under this folder
+    /// Keep logs, error files and the event log under this folder
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub log_dir: Option<OsString>,
     /// Send streams to files: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3
@@ -128,6 +134,12 @@ pub struct Flags {
     /// Copy stderr lines that contain any of these to filtered_stderr.log
     #[arg(long, value_name = "LIST", help_heading = "Output")]
     pub duplicate_stderr_filters: Option<String>,
+    /// Serve metrics in Prometheus's format on this port; 0 takes a free one
+    #[arg(long, value_name = "PORT", help_heading = "Output")]
+    pub metrics_port: Option<u16>,
+    /// The address at which to serve them [default: 127.0.0.1]
+    #[arg(long, value_name = "ADDRESS", help_heading = "Output")]
+    pub metrics_address: Option<String>,
     #[arg(long, hide = true)]
     pub logs_specs: Option<String>,
     #[arg(long, hide = true)]

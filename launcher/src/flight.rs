@@ -4,18 +4,20 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
+use tpu_dist_supervision::Stacks;
 
 use crate::helper;
-use crate::output::temporary_folder;
+use crate::output::{say, temporary_folder};
 use crate::plan::AttemptPaths;
 use crate::rendezvous::{Assignment, Blame, Excerpt, Failure};
+use crate::text::io_error;
 
 /// The most that is read of a record, and that a host sends. JSON may double it on its way.
 const MAX_HOST_BYTES: usize = 1536 << 10;
@@ -23,6 +25,7 @@ const MAX_HOST_BYTES: usize = 1536 << 10;
 const MAX_JOB_BYTES: usize = 64 << 20;
 const MAX_BLAMED_RANKS: usize = 1024;
 const MAX_BLAME_CHARS: usize = 400;
+const STACKS_FILE: &str = "stacks.txt";
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The beginning of one rank's record.
@@ -110,7 +113,37 @@ pub fn exist(paths: &AttemptPaths, mut ranks: Range<u32>) -> bool {
 
 fn has_file(folder: &Path) -> bool {
     let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_type().is_ok_and(|kind| !kind.is_dir() || has_file(&entry.path())))
+    entries.any(|entry| {
+        entry.file_name() != STACKS_FILE
+            && entry.file_type().is_ok_and(|kind| !kind.is_dir() || has_file(&entry.path()))
+    })
+}
+
+/// Where the host with `first_rank` keeps its ranks' stacks: beside their records.
+pub fn stacks_path(paths: &AttemptPaths, first_rank: u32) -> Option<PathBuf> {
+    let folder = paths.flight.as_ref()?;
+    Some(match folder.is_shared {
+        true => folder.path.join(format!("stacks-{first_rank}.{}.txt", paths.id)),
+        false => folder.path.join(STACKS_FILE),
+    })
+}
+
+/// Adds them whole to that file. `when` reads on from "stacks".
+pub fn save_stacks(paths: &AttemptPaths, first_rank: u32, when: &str, stacks: &Stacks) {
+    let Some(path) = stacks_path(paths, first_rank).filter(|_| !stacks.is_empty()) else { return };
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let mut text = format!("stacks {when}, at Unix time {now}\n");
+    for (ranks, stack) in stacks.groups() {
+        let ranks: Vec<_> = ranks.iter().map(u32::to_string).collect();
+        text += &format!("\nrank {}:\n{}\n", ranks.join(", "), stack.trim_end());
+    }
+    let append = || -> io::Result<()> {
+        path.parent().map(std::fs::create_dir_all).transpose()?;
+        writeln!(File::options().create(true).append(true).open(&path)?, "{text}")
+    };
+    if let Err(error) = append() {
+        say(format!("cannot write the stacks to {}: {}", path.display(), io_error(&error)));
+    }
 }
 
 /// `tpu-dist report` of this host's records. No worker may be running, as their supervisor reaps every child.

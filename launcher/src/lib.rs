@@ -9,7 +9,7 @@
 //!
 //! A launch goes through the modules in this order: `flags` and `discovery` give a `plan`; the `agent`
 //! meets the other hosts (`rendezvous` decides, `net` carries), starts the workers (`process`), labels
-//! what they write (`output`) and ends with a `conclusion`, for which it reads their `flight` records.
+//! what they write (`output`), keeps a `journal` and ends with a `conclusion`, for which it reads their `flight` records.
 
 mod agent;
 mod command;
@@ -19,6 +19,7 @@ mod endpoint;
 mod flags;
 mod flight;
 mod helper;
+mod journal;
 mod net;
 mod output;
 mod plan;

@@ -8,6 +8,7 @@ mod devices;
 #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
 mod etcd;
 mod identity;
+mod lifetime;
 mod logs;
 mod meeting;
 mod one_host;
@@ -20,7 +21,7 @@ mod users_variables;
 mod visible;
 mod worker_env;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -32,12 +33,14 @@ use self::one_host::OneHost;
 use crate::discovery::{Scope, discover};
 use crate::flags::Flags;
 use crate::rendezvous::{Hello, Rules};
+use crate::text::seconds;
 
 pub use binding::Core;
 pub use devices::{Devices, slice_of_this_host};
 #[cfg(feature = "etcd")]
 pub use etcd::{EtcdAccess, EtcdTls};
 pub use identity::JobIdentity;
+pub use lifetime::HangLimits;
 pub use logs::{AttemptPaths, FlightFolder, Logs, Stream};
 pub use meeting::{Backend, ListedHosts, Meeting};
 pub use packages::{has_tpus, install_command};
@@ -54,6 +57,9 @@ pub struct Plan {
     pub role: String,
     pub max_restarts: u32,
     pub max_lost_workers: u32,
+    pub final_codes: Vec<i32>,
+    pub hang: HangLimits,
+    pub metrics: Option<SocketAddr>,
     pub grace: Duration,
     pub stop_signals: Vec<Signal>,
     /// The CPUs of each local rank, or nothing if workers are not bound.
@@ -102,6 +108,9 @@ impl Plan {
             role: flags.role.clone(),
             max_restarts: flags.max_restarts,
             max_lost_workers: flags.max_lost_workers,
+            final_codes: lifetime::final_codes(flags)?,
+            hang: lifetime::hang_limits(flags, &env)?,
+            metrics: lifetime::metrics_address(flags)?,
             signal_list: flags.signals_to_handle.clone(),
             virtual_local_rank: flags.virtual_local_rank,
             env,
@@ -124,6 +133,8 @@ impl Plan {
             ("topology", self.devices.summary()),
             ("restart limit (--max-restarts)", self.max_restarts.to_string()),
             ("loss limit (--max-lost-workers)", self.max_lost_workers.to_string()),
+            ("hang timeout (--hang-timeout)", self.hang.timeout.map_or("none".to_owned(), seconds)),
+            ("final exit codes (--no-restart-on)", format!("{:?}", self.final_codes)),
         ];
         Ok(Hello {
             id: u64::from_le_bytes(random()?),
@@ -150,6 +161,9 @@ impl Plan {
             slice_hosts: self.devices.slice_hosts(),
             max_restarts: self.max_restarts,
             max_lost_workers: self.max_lost_workers,
+            final_codes: self.final_codes.clone(),
+            hang_warning: self.hang.warning,
+            hang_timeout: self.hang.timeout,
             join_timeout: conf.join_timeout,
             last_call: conf.last_call,
             movable: matches!(backend, Backend::Etcd(_)),

@@ -2,10 +2,14 @@
 
 mod failure;
 pub mod guardian;
+mod progress;
+mod ranks;
+mod recipients;
 mod spawn;
 mod tree;
+mod worker;
 mod workers;
 
 pub use spawn::raise_file_limit;
 pub use tree::kill_all;
-pub use workers::{Request, WorkerEvent, Workers};
+pub use workers::{Activity, Request, WorkerEvent, Workers};

@@ -11,17 +11,25 @@ mod clock;
 mod coordinator;
 mod member;
 mod message;
+mod news;
+mod outcome;
+mod restarts;
 mod roster;
 mod rules;
 #[cfg(test)]
 mod simulation;
+mod stacks;
 mod summary;
 
 pub use clock::{TICK, Time};
 pub use coordinator::{Coordinator, Output};
 pub use member::{Action, Limits, Member, Stop};
 pub use message::{
-    Assignment, Blame, Conn, Contact, Excerpt, Failure, Hello, Ledger, Order, Position, Report, Verdict,
+    Assignment, Blame, Conn, Contact, Departure, Excerpt, Failure, Hello, Ledger, Order, Position, Report,
+    Stall, Verdict, WARNING_LASTS,
 };
+pub use news::{News, Stragglers};
+pub use outcome::{Fates, Outcome};
 pub use rules::{MAX_HOSTS, Rules};
+pub use stacks::gather as gather_stacks;
 pub use summary::{describe, write_error_file};

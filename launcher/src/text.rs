@@ -49,6 +49,12 @@ pub fn io_error(error: &io::Error) -> String {
     }
 }
 
+/// At most the first `limit` bytes of `text`, cut between characters.
+pub fn head(text: &str, limit: usize) -> &str {
+    let end = (0..=limit.min(text.len())).rfind(|&at| text.is_char_boundary(at));
+    &text[..end.unwrap_or(0)]
+}
+
 /// At most the last `limit` bytes of `text`, cut between characters.
 pub fn tail(text: &str, limit: usize) -> &str {
     let start = (text.len().saturating_sub(limit)..=text.len()).find(|&at| text.is_char_boundary(at));

@@ -69,6 +69,8 @@ table! {
     TPU_DIST_ADDR: Address;
     /// The tmpfs folder for shared memory.
     TPU_DIST_SHM_DIR: Text, default "/dev/shm";
+    /// After how long with no progress tpurun shows the ranks' stacks.
+    TPU_DIST_HANG_WARNING: OrOff<Seconds> = OrOff(UP_TO_A_DAY), default "600";
     /// The folder for flight records.
     TPU_DIST_FLIGHT_DIR: Text;
     /// What tells the flight records of one attempt from any others.

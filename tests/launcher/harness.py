@@ -18,6 +18,7 @@ from tpu_dist._environment import PLUGIN
 TPURUN = os.path.abspath(os.environ.get("TPURUN") or Path(sys.executable).with_name("tpurun"))
 HERE = Path(__file__).parent
 PUPPET = str(HERE / "workers" / "puppet.py")
+SPEAKER = str(HERE / "workers" / "speaker.py")
 TOKEN = "correct horse battery staple"
 # Only a failing test waits this long.
 DEADLINE = 90
@@ -219,6 +220,12 @@ def by_rank(workers):
 
 def column(workers, name):
     return [worker.get(name) for worker in by_rank(workers)]
+
+
+def events(job, kind=None):
+    """The event log of a tpurun with --log-dir."""
+    lines = Path(job.expect("logs are in (.*)")[0], "events.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if kind in (None, event["event"])]
 
 
 def listening(port):

@@ -15,8 +15,8 @@ from .harness import BRISK, PUPPET, TOKEN, TPURUN, alive, by_rank, column, free_
 class Job:
     """Starts the hosts of one job. The first coordinates."""
 
-    def __init__(self, lab, flags, backend="c10d", conf=BRISK, host="127.0.0.1", env=None):
-        self.lab, self.backend, self.conf, self.started = lab, backend, conf, 0
+    def __init__(self, lab, flags, backend="c10d", conf=BRISK, host="127.0.0.1", env=None, program=PUPPET):
+        self.lab, self.backend, self.conf, self.started, self.program = lab, backend, conf, 0, program
         self.port, self.env = free_port(), {"TPU_DIST_TOKEN": TOKEN, **(env or {})}
         self.flags = (
             f"--rdzv-backend {backend} --rdzv-endpoint {host}:{self.port} --shutdown-timeout 1 {flags}"
@@ -27,7 +27,7 @@ class Job:
         if self.backend == "c10d":
             own = f"{self.conf},is_host={self.started == 0}"
         self.started += 1
-        program = [PUPPET, "wait"] if wait else [PUPPET]
+        program = [self.program, "wait"] if wait else [self.program]
         return self.lab.tpurun(
             f"{self.flags} --rdzv-conf {own} {flags}", *program, env=self.env | (env or {})
         )

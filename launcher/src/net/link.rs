@@ -95,6 +95,10 @@ impl Network {
         self.listener.settle(at.addr, at.hosts == self.max_hosts).context("cannot listen for workers")
     }
 
+    pub fn is_store_used(&self) -> bool {
+        self.listener.is_store_used()
+    }
+
     /// Frees the port for the next job, while this process may still wait for the reader of its output.
     pub fn stop_listening(&self) {
         self.listener.close();

@@ -38,6 +38,7 @@ struct State {
     store: tpu_dist_store::Server,
     /// The other hosts whose workers may use the store.
     store_clients: HashSet<IpAddr>,
+    is_store_used: bool,
     server: Option<Server>,
     strangers: Remarks,
     dropped: Remarks,
@@ -116,7 +117,13 @@ impl Listener {
     pub fn reset_store(&self, clients: &[IpAddr]) {
         let mut state = self.0.lock();
         state.store.reset();
+        state.is_store_used = false;
         state.store_clients = clients.iter().copied().collect();
+    }
+
+    /// Whether a client has come since the store was emptied.
+    pub fn is_store_used(&self) -> bool {
+        self.0.lock().is_store_used
     }
 
     async fn accept(self, socket: Weak<TcpListener>) {
@@ -151,6 +158,7 @@ impl Listener {
                     .strangers
                     .say(format!("the store turned away {peer}, which is not a host of this job"));
             }
+            state.is_store_used = true;
             state.store.clone()
         };
         if let Err(error) = store.serve(stream).await {

@@ -135,10 +135,10 @@ impl Console {
         Ok(console)
     }
 
-    /// Queues whole lines, once fewer than `limit()` bytes are queued. On a terminal, the last line may be
+    /// Queues whole lines, once `has_room` says so of the bytes that are queued. On a terminal, the last line may be
     /// unfinished, and the next write replaces it.
-    pub fn write(&self, lines: &[u8], limit: impl Fn() -> usize) {
-        self.append(self.wait_until(|queue| queue.bytes.len() < limit()), lines);
+    pub fn write(&self, lines: &[u8], has_room: impl Fn(usize) -> bool) {
+        self.append(self.wait_until(|queue| has_room(queue.bytes.len())), lines);
     }
 
     fn wait_until(&self, ready: impl Fn(&Queue) -> bool) -> MutexGuard<'_, Queue> {

@@ -67,6 +67,11 @@ impl Folders {
         Ok(Self { run, wanted })
     }
 
+    /// This run's folder under `--log-dir`.
+    pub fn in_log_dir(&self, plan: &Plan) -> Option<&Path> {
+        self.run.as_deref().filter(|_| plan.logs.dir.is_some() && !plan.logs.is_discarded())
+    }
+
     /// `id` tells the attempt's flight records from any others.
     pub fn attempt(&self, plan: &Plan, number: u32, id: String) -> AttemptPaths {
         let own = |name| self.run.as_ref().map(|run| run.join(format!("{name}_{number}")));
@@ -74,7 +79,8 @@ impl Folders {
             Some(path) => Some(FlightFolder { path: path.clone(), is_shared: true }),
             None => own("flight").map(|path| FlightFolder { path, is_shared: false }),
         };
-        AttemptPaths { id, logs: own("attempt").filter(|_| !plan.logs.is_discarded()), flight }
+        let supervisor = format!("tpurun-{}", uuid::Uuid::new_v4().simple());
+        AttemptPaths { id, supervisor, logs: own("attempt").filter(|_| !plan.logs.is_discarded()), flight }
     }
 
     /// Removes everything but flight records and the files that were asked for.

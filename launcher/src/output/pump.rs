@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -85,7 +86,15 @@ impl Tail {
     }
 }
 
+/// What a pump has been doing.
+#[derive(Default)]
+struct Signs {
+    has_read: AtomicBool,
+    is_held_up: AtomicBool,
+}
+
 pub struct Pump {
+    signs: Arc<Signs>,
     pub tail: Arc<Mutex<Tail>>,
     stage: Arc<Mutex<Stage>>,
     done: oneshot::Receiver<()>,
@@ -94,14 +103,32 @@ pub struct Pump {
 impl Pump {
     pub fn start(pipe: PipeReader, sinks: Sinks) -> io::Result<Self> {
         let (finished, done) = oneshot::channel();
-        let pump = Self { tail: Arc::default(), stage: Arc::default(), done };
-        let (tail, stage) = (pump.tail.clone(), pump.stage.clone());
+        let pump = Self { signs: Arc::default(), tail: Arc::default(), stage: Arc::default(), done };
+        let (signs, tail, stage) = (pump.signs.clone(), pump.tail.clone(), pump.stage.clone());
         std::thread::Builder::new().name(sinks.stream.name().into()).spawn(move || {
-            Flow { sinks, tail, stage, tables: Tables::default(), batch: Vec::new(), last_bar: Vec::new() }
-                .run(pipe);
+            Flow {
+                sinks,
+                signs,
+                tail,
+                stage,
+                tables: Tables::default(),
+                batch: Vec::new(),
+                last_bar: Vec::new(),
+            }
+            .run(pipe);
             let _ = finished.send(());
         })?;
         Ok(pump)
+    }
+
+    /// Whether the worker has written anything since the last call.
+    pub fn take_has_read(&self) -> bool {
+        self.signs.has_read.swap(false, Ordering::Relaxed)
+    }
+
+    /// Whether it waits for the reader of the console.
+    pub fn is_held_up(&self) -> bool {
+        self.signs.is_held_up.load(Ordering::Relaxed)
     }
 
     /// The worker is being signalled.
@@ -122,6 +149,7 @@ impl Pump {
 
 struct Flow {
     sinks: Sinks,
+    signs: Arc<Signs>,
     tail: Arc<Mutex<Tail>>,
     stage: Arc<Mutex<Stage>>,
     tables: Tables,
@@ -147,6 +175,7 @@ impl Flow {
                     let Ok(length @ 1..) = pipe.read(&mut chunk) else { break };
                     since_closing += if closing { length.max(MAX_PIPE_BYTES / 32) } else { 0 };
                     paused = false;
+                    self.signs.has_read.store(true, Ordering::Relaxed);
                     if let Some(file) = &mut self.sinks.file {
                         file.write(&chunk[..length]);
                     }
@@ -222,7 +251,13 @@ impl Flow {
 
     fn send(&mut self) {
         if let Some(console) = console(self.sinks.stream).filter(|_| !self.batch.is_empty()) {
-            console.write(&self.batch, || self.stage.lock().max_queued_bytes());
+            let hold_up = |is_held_up| self.signs.is_held_up.store(is_held_up, Ordering::Relaxed);
+            console.write(&self.batch, |queued| {
+                let has_room = queued < self.stage.lock().max_queued_bytes();
+                hold_up(!has_room);
+                has_room
+            });
+            hold_up(false);
             self.batch.clear();
         }
     }

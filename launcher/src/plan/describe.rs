@@ -8,10 +8,11 @@ use tpu_dist_settings::vars;
 
 use super::{AttemptPaths, Backend, Plan, cpus};
 use crate::rendezvous::{Assignment, Position};
-use crate::text::{count, seconds};
+use crate::text::{count, list, seconds};
 
 /// Known only once the job runs.
-const UNSETTLED: [&str; 6] = [
+const UNSETTLED: [&str; 7] = [
+    vars::TPU_DIST_SUPERVISOR.name,
     vars::TPU_DIST_ATTEMPT_ID.name,
     vars::TPU_DIST_JOB_SECRET.name,
     vars::TPU_DIST_FLIGHT_DIR.name,
@@ -55,7 +56,7 @@ impl Plan {
                 "rendezvous",
                 format!("{rendezvous}; {}", if meeting.key.from_token { "with a token" } else { "no token" }),
             ),
-            ("lifetime", format!("{}; grace {}", count(self.max_restarts, "restart"), seconds(self.grace))),
+            ("lifetime", self.describe_lifetime()),
         ] {
             writeln!(text, "{name:<11} {value}")?;
         }
@@ -90,6 +91,16 @@ impl Plan {
             }
         }
         Ok(text)
+    }
+
+    fn describe_lifetime(&self) -> String {
+        let mut parts = vec![count(self.max_restarts, "restart"), format!("grace {}", seconds(self.grace))];
+        if !self.final_codes.is_empty() {
+            parts.push(format!("no restart on code {}", list(&self.final_codes)));
+        }
+        parts.extend(self.hang.timeout.map(|timeout| format!("hang timeout {}", seconds(timeout))));
+        parts.extend(self.metrics.map(|address| format!("metrics at {address}")));
+        parts.join("; ")
     }
 
     /// The job's size and this host's part in it, for programs.

@@ -26,13 +26,15 @@ impl Stream {
 pub struct AttemptPaths {
     /// Tells its flight records from any others. It is the same on all hosts.
     pub id: String,
+    /// The name of the abstract socket at which tpurun hears from the ranks.
+    pub supervisor: String,
     /// Holds a folder for each local rank. There is none under `--log-dir /dev/null`.
     pub logs: Option<PathBuf>,
     pub flight: Option<FlightFolder>,
 }
 
 pub struct FlightFolder {
-    /// Workers that use tpu_dist create it; tpurun never does.
+    /// Workers that use tpu_dist create it, and tpurun does once it has stacks to keep.
     pub path: PathBuf,
     /// It is the user's, so other attempts and jobs may write there too.
     pub is_shared: bool,

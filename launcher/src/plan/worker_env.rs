@@ -31,6 +31,7 @@ impl Plan {
             changes.set(vars::TPU_DIST_REPORTED_NAMES, reported.join(","));
         }
         changes.set(vars::TPU_DIST_ATTEMPT_ID, &paths.id);
+        changes.set(vars::TPU_DIST_SUPERVISOR, &paths.supervisor);
         changes.unset(vars::TPU_DIST_TOKEN);
         changes.unset(vars::TPU_DIST_ETCD_PASSWORD);
 

@@ -12,6 +12,7 @@ use procfs_core::process::Stat;
 
 /// SIGKILL cannot end a process that is stuck in a driver. After this long it is left behind.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+const SUSPEND_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Exit {
@@ -61,54 +62,124 @@ pub fn reap() -> (Vec<(Pid, Exit)>, bool) {
     }
 }
 
+/// A process as it was when it was read.
 #[derive(Clone, Copy)]
-struct Process {
-    pid: Pid,
+pub struct Process {
+    pub pid: Pid,
+    pub session: Pid,
+    pub is_zombie: bool,
+    pub is_stopped: bool,
+    parent: Pid,
     group: Pid,
-    is_zombie: bool,
+    /// Tells it from a later one with the same id.
+    start_time: u64,
+    /// A bit for each signal that it has a handler for.
+    caught: u64,
 }
 
-/// Every process, under its parent.
-fn snapshot() -> HashMap<Pid, Vec<Process>> {
-    let read = |entry: std::fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+impl Process {
+    pub fn read(pid: Pid) -> Option<Self> {
         let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
-        let process = Process { pid, group: Pid::from_raw(stat.pgrp), is_zombie: stat.state == 'Z' };
-        Some((Pid::from_raw(stat.ppid), process))
-    };
-    let mut by_parent = HashMap::<_, Vec<_>>::new();
-    for (parent, process) in std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read) {
-        by_parent.entry(parent).or_default().push(process);
+        Some(Self {
+            pid,
+            session: Pid::from_raw(stat.session),
+            is_zombie: stat.state == 'Z',
+            is_stopped: matches!(stat.state, 'T' | 't'),
+            parent: Pid::from_raw(stat.ppid),
+            group: Pid::from_raw(stat.pgrp),
+            start_time: stat.starttime,
+            caught: stat.sigcatch,
+        })
     }
-    by_parent
+
+    pub fn is_alive(&self) -> bool {
+        Self::read(self.pid).is_some_and(|now| now.start_time == self.start_time && !now.is_zombie)
+    }
+
+    pub fn catches(&self, signal: Signal) -> bool {
+        self.caught >> (signal as i32 - 1) & 1 == 1
+    }
+
+    /// Waits a moment for it to have stopped, since it would take a signal with a lower number first.
+    pub fn suspend(&self) {
+        let deadline = Instant::now() + SUSPEND_TIMEOUT;
+        let _ = kill(self.pid, Signal::SIGSTOP);
+        while Self::read(self.pid).is_some_and(|now| !now.is_stopped) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Every process.
+pub struct Tree {
+    by_id: HashMap<Pid, Process>,
+    by_parent: HashMap<Pid, Vec<Process>>,
+}
+
+impl Tree {
+    pub fn read() -> Self {
+        let read = |entry: std::fs::DirEntry| {
+            Process::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+        };
+        let mut tree = Self { by_id: HashMap::new(), by_parent: HashMap::new() };
+        for process in std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read) {
+            tree.by_id.insert(process.pid, process);
+            tree.by_parent.entry(process.parent).or_default().push(process);
+        }
+        tree
+    }
+
+    pub fn get(&self, pid: Pid) -> Option<Process> {
+        self.by_id.get(&pid).copied()
+    }
+
+    pub fn children(&self, parent: Pid) -> impl Iterator<Item = Process> {
+        self.by_parent.get(&parent).into_iter().flatten().copied()
+    }
+
+    pub fn is_below(&self, pid: Pid, ancestor: Pid) -> bool {
+        let parent = |pid: &Pid| Some(self.get(*pid)?.parent);
+        // Ids that were used again while /proc was read could make a circle.
+        std::iter::successors(parent(&pid), parent).take(self.by_id.len()).any(|pid| pid == ancestor)
+    }
+
+    /// All but those under `spared`.
+    pub fn descendants(&self, root: Pid, spared: &[Pid]) -> Vec<Process> {
+        let (mut found, mut parents) = (Vec::new(), vec![root]);
+        while let Some(parent) = parents.pop() {
+            for child in
+                self.children(parent).filter(|child| child.pid != root && !spared.contains(&child.pid))
+            {
+                parents.push(child.pid);
+                found.push(child);
+            }
+        }
+        found
+    }
+
+    /// Sends `signal` to the process group of each descendant of this process that is `wanted`, unless the group is in
+    /// `done`, and adds it there.
+    pub fn signal_groups(&self, signal: Signal, wanted: impl Fn(&Process) -> bool, done: &mut HashSet<Pid>) {
+        for process in self.descendants(Pid::this(), &[]).into_iter().filter(wanted) {
+            if process.group != getpgrp() && done.insert(process.group) {
+                let _ = killpg(process.group, signal);
+            }
+        }
+    }
 }
 
 pub fn children() -> Vec<Pid> {
-    snapshot().remove(&Pid::this()).into_iter().flatten().map(|child| child.pid).collect()
+    Tree::read().children(Pid::this()).map(|child| child.pid).collect()
 }
 
 fn descendants(spared: &[Pid]) -> Vec<Process> {
-    let mut by_parent = snapshot();
-    let (mut found, mut parents) = (Vec::new(), vec![Pid::this()]);
-    while let Some(parent) = parents.pop() {
-        for child in
-            by_parent.remove(&parent).into_iter().flatten().filter(|child| !spared.contains(&child.pid))
-        {
-            parents.push(child.pid);
-            found.push(child);
-        }
-    }
-    found
+    Tree::read().descendants(Pid::this(), spared)
 }
 
-/// Sends `signal` once to each process group that has a descendant in it, and to the groups of `leaders`.
-pub fn signal_all(signal: Signal, leaders: impl Iterator<Item = Pid>) {
-    let groups: HashSet<_> = descendants(&[]).iter().map(|process| process.group).chain(leaders).collect();
-    for group in groups.into_iter().filter(|&group| group != getpgrp()) {
-        let _ = killpg(group, signal);
-        // A stopped process would otherwise sleep through its grace period.
-        let _ = killpg(group, Signal::SIGCONT);
-    }
+/// Kills each process group that has a descendant in it, and the groups of `leaders`.
+pub fn kill_groups(leaders: impl Iterator<Item = Pid>) {
+    Tree::read().signal_groups(Signal::SIGKILL, |_| true, &mut HashSet::new());
+    leaders.for_each(|group| _ = killpg(group, Signal::SIGKILL));
 }
 
 /// The descendants that are still alive.

@@ -1,28 +1,40 @@
 //! The workers of one attempt, from their start until the last of their descendants is gone.
 
+mod stopping;
+mod watching;
+
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use nix::sys::signal::{Signal, kill, killpg};
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::signal::unix::{self, SignalKind};
-use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout};
 use tpu_dist_settings::vars;
+use tpu_dist_supervision::Stacks;
 
 use super::failure::examine;
+use super::progress::Progress;
+use super::ranks::Ranks;
 use super::spawn::spawn;
-use super::tree::{self, Exit, KILL_TIMEOUT};
+use super::tree::{self, Exit, Tree};
+use super::worker::{Fate, Worker};
 use crate::flight::{self, Record};
-use crate::output::{Pump, say, say_lost};
+use crate::output::{Pump, say_lost};
 use crate::plan::{AttemptPaths, Plan};
-use crate::rendezvous::{Assignment, Excerpt, Failure};
-use crate::text::{list, seconds};
+use crate::rendezvous::{
+    Assignment, Excerpt, Failure, Fates, Outcome, Stall, Stragglers, TICK, WARNING_LASTS,
+};
+use crate::text::seconds;
 
 /// After a failure, ranks that use tpu_dist get this long to notice it and write their flight records. What
 /// the workers leave behind gets as long to end by itself.
 const LINGER: Duration = Duration::from_secs(1);
-const KILL_AGAIN: Duration = Duration::from_millis(50);
+/// How long ranks have to answer with their stacks.
+const STACK_TIMEOUT: Duration = Duration::from_millis(2500);
 /// For the last output to reach a slow disk.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// A disk that takes longer over the flight records is left alone.
@@ -31,45 +43,66 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const CANNOT_RUN: i32 = 126;
 
 pub enum Request {
-    /// Pass the signal to each worker, and carry on.
+    /// Pass the signal to each rank, and carry on.
     Relay(Signal),
-    /// Send the signal to everything, and kill what is left after the grace period.
+    /// Send the signal to the ranks and then to the rest, and kill what is left after the grace period.
     Stop(Signal),
     StopAfterFailure,
+    /// The same, with little time before the signal.
+    Abandon,
     Kill,
+    /// Have the ranks write flight records, answer with `Stacks`, and carry on.
+    Dump,
 }
 
 pub enum WorkerEvent {
     FirstFailure(Failure),
     /// Under `--max-lost-workers`, a worker has failed and the others go on until they are told to stop.
     Lost(Failure),
+    Stacks(Stacks),
+    Stragglers(Stragglers),
     /// In a job of several hosts, just before `Ended`.
     Records(Vec<Excerpt>),
     Ended {
         succeeded: bool,
         failures: Vec<Failure>,
+        outcome: Outcome,
     },
+}
+
+/// How the workers are getting on.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub stall: Stall,
+    /// The time since their last progress, and the time that they have trained if they have begun.
+    pub idle: Duration,
+    pub trained: Option<Duration>,
+    /// A rank has called `should_stop`.
+    pub takes_notice: bool,
 }
 
 /// The agent's handle on a running attempt.
 pub struct Workers {
     pub requests: mpsc::UnboundedSender<Request>,
     pub events: mpsc::UnboundedReceiver<WorkerEvent>,
-}
-
-struct Worker {
-    local_rank: u32,
-    pid: Pid,
-    pumps: [Pump; 2],
-    ended: Option<(Exit, SystemTime)>,
+    pub activity: watch::Receiver<Activity>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Running,
     Lingering,
-    Grace,
-    Killing { since: Instant },
+    /// The signal waits for the ranks' stacks.
+    Dumping(Signal),
+    /// `is_swept` once every descendant has had the signal.
+    Grace {
+        signal: Signal,
+        until: Instant,
+        is_swept: bool,
+    },
+    Killing {
+        since: Instant,
+    },
 }
 
 struct Attempt {
@@ -77,22 +110,43 @@ struct Attempt {
     at: Assignment,
     paths: Arc<AttemptPaths>,
     workers: Vec<Worker>,
+    ranks: Ranks,
     events: mpsc::UnboundedSender<WorkerEvent>,
     stage: Stage,
-    /// When the stage ends, unless it is `Running`.
+    /// When the stage has its next step, unless it is `Running`.
     deadline: Instant,
     /// When workers were first signalled. What they do from then on is no failure of theirs.
     signalled: Option<SystemTime>,
-    /// Something other than success ended the attempt.
+    /// The process groups that have had the signal.
+    swept: HashSet<Pid>,
+    /// When SIGUSR1 was last relayed.
+    warned: Option<Instant>,
+    /// Something other than success ended the attempt, and whether that was a fault.
     cut_short: bool,
+    has_failed: bool,
     unstarted: Option<Failure>,
+
+    progress: Progress,
+    activity: watch::Sender<Activity>,
+    /// When `progress` was last advanced, and when the checks that are made once a second last were.
+    clock: Instant,
+    slow_tick: Instant,
+    is_suspended: bool,
+    /// Until when the ranks may answer a `Dump`.
+    survey: Option<Instant>,
+    /// Not passed on yet.
+    stragglers: Option<Stragglers>,
 }
 
 impl Workers {
-    pub fn start(plan: Arc<Plan>, at: Assignment, paths: Arc<AttemptPaths>) -> std::io::Result<Self> {
+    pub fn start(plan: Arc<Plan>, at: Assignment, paths: Arc<AttemptPaths>) -> Result<Self> {
         let ((requests, inbox), (outbox, events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let exits = unix::signal(SignalKind::child())?;
+        let (exits, (publisher, activity)) =
+            (unix::signal(SignalKind::child())?, watch::channel(Activity::default()));
         let attempt = Attempt {
+            ranks: Ranks::listen(&paths.supervisor, plan.devices.workers)
+                .context("cannot listen for ranks")?,
+            progress: Progress::new(plan.hang),
             plan,
             at,
             paths,
@@ -101,35 +155,41 @@ impl Workers {
             stage: Stage::Running,
             deadline: Instant::now(),
             signalled: None,
+            swept: HashSet::new(),
+            warned: None,
             cut_short: false,
+            has_failed: false,
             unstarted: None,
+            activity: publisher,
+            clock: Instant::now(),
+            slow_tick: Instant::now(),
+            is_suspended: false,
+            survey: None,
+            stragglers: None,
         };
         tokio::spawn(attempt.run(inbox, exits));
-        Ok(Self { requests, events })
+        Ok(Self { requests, events, activity })
     }
 }
 
 impl Attempt {
     async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>, mut exits: unix::Signal) {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         self.start_all().await;
         while self.reap() {
+            self.continue_stopping();
             tokio::select! {
                 _ = exits.recv() => {}
                 Some(request) = requests.recv() => self.handle(request),
-                () = sleep_until(self.deadline), if self.stage != Stage::Running => match self.stage {
-                    Stage::Killing { since } if since.elapsed() > KILL_TIMEOUT => {
-                        say(format!("SIGKILL has not ended process {}, which may still hold a device", list(tree::survivors())));
-                        break;
-                    }
-                    Stage::Lingering => self.stop(Signal::SIGTERM),
-                    Stage::Grace => {
-                        say(format!("the grace period of {} is over: killing {}", seconds(self.plan.grace), self.stragglers()));
-                        self.kill();
-                    }
-                    Stage::Killing { .. } | Stage::Running => self.kill(),
+                heard = self.ranks.hear() => self.note(heard),
+                _ = ticks.tick() => self.tick(),
+                () = sleep_until(self.deadline), if self.stage != Stage::Running => if !self.end_stage() {
+                    break;
                 },
             }
         }
+        self.hear_last_words().await;
         self.drain().await;
         if self.plan.env.is_set(vars::TORCH_TPU_DEVICES_PER_HOST) {
             // torch-tpu names its host-local store after the workers' parent, and never clears it.
@@ -137,14 +197,50 @@ impl Attempt {
         }
         let failures = self.workers.iter().filter_map(|worker| self.failure(worker));
         let mut failures: Vec<_> = failures.chain(self.unstarted.clone()).collect();
-        let records = self.read_records().await;
+        let outcome = self.outcome(&failures);
+        let records = self.file_stacks_and_read_records(outcome.stacks.clone()).await;
         for failure in &mut failures {
             failure.blame = records.iter().find_map(|record| record.blame(failure));
         }
         if self.at.hosts > 1 && !records.is_empty() {
             let _ = self.events.send(WorkerEvent::Records(flight::excerpts(records, &self.at)));
         }
-        let _ = self.events.send(WorkerEvent::Ended { succeeded: !self.cut_short, failures });
+        let _ = self.events.send(WorkerEvent::Ended { succeeded: !self.cut_short, failures, outcome });
+    }
+
+    async fn hear_last_words(&mut self) {
+        let until_all_closed = async {
+            while self.ranks.is_anyone_connected() {
+                let heard = self.ranks.hear().await;
+                self.note(heard);
+            }
+        };
+        let _ = timeout(LINGER, until_all_closed).await;
+        self.pass_on_stragglers();
+    }
+
+    fn outcome(&mut self, failures: &[Failure]) -> Outcome {
+        let mut fates = Fates::default();
+        for worker in &self.workers {
+            let ranks = match worker.fate() {
+                Fate::Finished => continue,
+                Fate::Failed => &mut fates.failed,
+                Fate::Signalled => &mut fates.signalled,
+                Fate::Killed => &mut fates.killed,
+            };
+            ranks.push(self.at.first_rank + worker.local_rank);
+        }
+        // After a fault, a rank that ended in good order was still somewhere when it was told to.
+        let (answered, has_failed): (Vec<_>, _) =
+            (self.ranks.stacks.keys().copied().collect(), self.has_failed);
+        let was_stopped = |worker: &Worker| {
+            failures.iter().all(|failure| failure.local_rank != worker.local_rank)
+                && (worker.fate() != Fate::Finished || (has_failed && answered.contains(&worker.local_rank)))
+        };
+        let has_stacks = self.cut_short && (!answered.is_empty() || (has_failed && self.ranks.has_joined));
+        let stacks = self.take_stacks(|worker| has_stacks && was_stopped(worker));
+        let Ranks { has_joined, has_called, stopped_at, .. } = self.ranks;
+        Outcome { fates, stacks, stopped_at, has_joined, has_called, has_used_store: false }
     }
 
     async fn drain(&mut self) {
@@ -166,10 +262,13 @@ impl Attempt {
         self.workers.iter().flat_map(|worker| &worker.pumps)
     }
 
-    async fn read_records(&self) -> Vec<Record> {
+    async fn file_stacks_and_read_records(&self, stacks: Stacks) -> Vec<Record> {
         let (paths, ranks) =
             (self.paths.clone(), self.at.first_rank..self.at.first_rank + self.plan.devices.workers);
-        let read = move || ranks.filter_map(|rank| Record::read(&paths, rank)).collect();
+        let read = move || {
+            flight::save_stacks(&paths, ranks.start, "as the workers were stopped", &stacks);
+            ranks.filter_map(|rank| Record::read(&paths, rank)).collect()
+        };
         timeout(READ_TIMEOUT, tokio::task::spawn_blocking(read))
             .await
             .ok()
@@ -180,7 +279,7 @@ impl Attempt {
     async fn start_all(&mut self) {
         for local_rank in 0..self.plan.devices.workers {
             match spawn(&self.plan, &self.at, &self.paths, local_rank) {
-                Ok((pid, pumps)) => self.workers.push(Worker { local_rank, pid, pumps, ended: None }),
+                Ok((pid, pumps)) => self.workers.push(Worker::new(local_rank, pid, pumps)),
                 Err(error) => {
                     let failure = self.new_failure(
                         local_rank,
@@ -206,6 +305,7 @@ impl Attempt {
                 self.workers.iter_mut().find(|worker| worker.pid == pid && worker.ended.is_none())
             {
                 worker.ended = Some((exit, SystemTime::now()));
+                self.progress.note_life();
                 failed.extend((exit != Exit::Code(0)).then_some(pid));
             }
         }
@@ -241,52 +341,34 @@ impl Attempt {
     }
 
     fn handle(&mut self, request: Request) {
-        self.pumps().for_each(Pump::make_room);
-        self.cut_short |= !matches!(request, Request::Relay(_)) && self.alive().next().is_some();
+        if !matches!(request, Request::Dump) {
+            self.pumps().for_each(Pump::make_room);
+        }
+        if !matches!(request, Request::Relay(_) | Request::Dump) {
+            self.cut_short |= self.workers.iter().any(|worker| worker.ended.is_none());
+            self.survey = None;
+        }
         match request {
-            // Only to the workers: their children, such as data loaders, would die of it.
-            Request::Relay(signal) => self.alive().for_each(|worker| _ = kill(worker.pid, signal)),
-            Request::StopAfterFailure if self.stage == Stage::Running && self.expects_records() => {
-                (self.stage, self.deadline) = (Stage::Lingering, Instant::now() + LINGER);
-            }
-            Request::StopAfterFailure if self.stage == Stage::Running => self.stop(Signal::SIGTERM),
-            Request::StopAfterFailure => {}
-            Request::Stop(signal) => self.stop(signal),
+            Request::Relay(signal) => self.relay(signal),
+            Request::Dump => self.begin_survey(),
+            Request::StopAfterFailure => self.stop_after_failure(),
+            Request::Abandon => self.abandon(),
+            Request::Stop(signal) => self.stop_on_notice(signal),
             Request::Kill => self.kill(),
         }
     }
 
-    fn expects_records(&self) -> bool {
-        self.paths.flight.as_ref().is_some_and(|folder| folder.path.is_dir())
-    }
-
-    fn stop(&mut self, signal: Signal) {
-        if matches!(self.stage, Stage::Running | Stage::Lingering) {
-            (self.stage, self.deadline) = (Stage::Grace, Instant::now() + self.plan.grace);
-            self.signal(signal);
+    fn relay(&mut self, signal: Signal) {
+        if signal == Signal::SIGUSR1 {
+            self.warned = Some(Instant::now());
         }
+        let tree = Tree::read();
+        self.alive().for_each(|worker| worker.relay(&tree, &self.ranks.of_worker(worker.local_rank), signal));
     }
 
-    fn kill(&mut self) {
-        if !matches!(self.stage, Stage::Killing { .. }) {
-            self.stage = Stage::Killing { since: Instant::now() };
-        }
-        self.deadline = Instant::now() + KILL_AGAIN;
-        self.signal(Signal::SIGKILL);
-    }
-
-    fn signal(&mut self, signal: Signal) {
-        self.signalled.get_or_insert_with(SystemTime::now);
-        tree::signal_all(signal, self.alive().map(|worker| worker.pid));
-    }
-
-    fn stragglers(&self) -> String {
-        match list(self.alive().map(|worker| format!("rank {}", self.at.first_rank + worker.local_rank))) {
-            ranks if ranks.is_empty() => {
-                format!("what the workers left behind (process {})", list(tree::survivors()))
-            }
-            ranks => ranks,
-        }
+    /// Whether the ranks may be saving their work, which the exit of one of them must not cut short.
+    fn has_notice(&self) -> bool {
+        self.ranks.stopped_at.is_some() || self.warned.is_some_and(|warned| warned.elapsed() < WARNING_LASTS)
     }
 
     fn failure(&self, worker: &Worker) -> Option<Failure> {

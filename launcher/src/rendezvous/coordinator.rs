@@ -1,17 +1,28 @@
 //! The one place where a job's hosts are counted and its attempts are started, stopped and judged.
 
 mod admission;
+mod departures;
 mod diagnosis;
+mod hangs;
+mod judgement;
 mod losses;
+mod suspects;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tpu_dist_supervision::Stacks;
+
 use self::diagnosis::Setback;
 use super::clock::Time;
-use super::message::{Assignment, Conn, Contact, Excerpt, Hello, Ledger, Order, Report, Verdict};
+use super::message::{
+    Assignment, Conn, Contact, Excerpt, Hello, Ledger, Order, Report, Stall, Verdict, WARNING_LASTS,
+};
+use super::news::News;
+use super::outcome::Outcome;
+use super::restarts::Policy;
 use super::roster::{self, Attempt, Candidate};
 use super::rules::Rules;
 use super::summary;
@@ -51,6 +62,7 @@ struct Host {
     leaving: bool,
     /// Its ranks in this attempt.
     ranks: Range<u32>,
+    stall: Stall,
 }
 
 impl Host {
@@ -63,6 +75,22 @@ impl Host {
     }
 }
 
+/// Why an attempt is stopped. Only the first two cost a restart.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Failure,
+    Hang,
+    Notice,
+    Growth,
+}
+
+/// The asking for stacks, once in each stall.
+enum Survey {
+    None,
+    Asked { awaited: BTreeSet<Conn>, stacks: Stacks, since: Time },
+    Shown,
+}
+
 enum Phase {
     Gathering {
         since: Time,
@@ -72,10 +100,7 @@ enum Phase {
         held: VecDeque<(Conn, Assignment)>,
         size: usize,
     },
-    /// `charged` is false when the job stops only to grow.
-    Stopping {
-        charged: bool,
-    },
+    Stopping(Cause),
     /// The job has failed, and its verdict waits for the report.
     Explaining {
         verdict: Box<Verdict>,
@@ -112,6 +137,17 @@ pub struct Coordinator {
     /// What went wrong in this attempt, and its workers' flight records.
     setback: Setback,
     excerpts: Vec<Excerpt>,
+    outcome: Outcome,
+    /// The first announced stop in this attempt, and when a host last relayed SIGUSR1.
+    notice: Option<Verdict>,
+    warned: Option<Time>,
+    survey: Survey,
+    /// When this attempt started, and the earliest that the next may.
+    started: Time,
+    not_before: Time,
+    policy: Policy,
+    /// How often each host was the first cause of a failure, by its id.
+    strikes: HashMap<u64, u32>,
     /// The ranks of this attempt, and those that it goes on without.
     world_size: u32,
     lost_ranks: BTreeSet<u32>,
@@ -147,6 +183,14 @@ impl Coordinator {
             possible_since: None,
             setback: Setback::default(),
             excerpts: Vec::new(),
+            outcome: Outcome::default(),
+            notice: None,
+            warned: None,
+            survey: Survey::None,
+            started: now,
+            not_before: now,
+            policy: Policy::new(rules.final_codes.clone()),
+            strikes: HashMap::new(),
             world_size: 0,
             lost_ranks: BTreeSet::new(),
             some_done: false,
@@ -183,20 +227,16 @@ impl Coordinator {
             Report::Ping { sent } => return self.pong(conn, sent),
             Report::StoreReady => self.release(usize::MAX),
             Report::Failing(failure) => {
-                self.interrupt(&summary::headline(&failure), true);
+                self.interrupt(&summary::headline(&failure), Cause::Failure);
                 self.setback.record([failure]);
             }
             Report::Lost(failure) => self.lose_worker(failure),
-            Report::Leaving(why) => {
-                host.leaving = true;
-                let (reason, own) = (format!("{} {why}", host.label()), host.hello.id == self.own.id);
-                if own && !self.rules.movable {
-                    self.finish(Verdict { code: 1, reason, ..self.diagnose() });
-                } else if self.is_needed(conn) && !self.do_without_host(conn, &reason) {
-                    self.lose(reason);
-                }
-            }
-            Report::Ended { succeeded, failures } if host.duty == Duty::Busy => {
+            Report::Leaving(departure) => self.note_departure(conn, departure),
+            Report::Warned => self.note_warning(now),
+            Report::Stall(stall) => self.note_stall(conn, stall),
+            Report::Stacks(stacks) => self.note_stacks(conn, &stacks),
+            Report::Stragglers(stragglers) => self.announce(News::Stragglers(stragglers)),
+            Report::Ended { succeeded, failures, outcome } if host.duty == Duty::Busy => {
                 let is_written_off =
                     host.leaving && host.ranks.clone().all(|rank| self.lost_ranks.contains(&rank));
                 let done = succeeded && matches!(self.phase, Phase::Running { .. });
@@ -205,8 +245,13 @@ impl Coordinator {
                 self.busy -= 1;
                 self.some_done |= done;
                 self.setback.record(failures);
+                if is_written_off {
+                    let ending = format!("on this host, {}", outcome.describe());
+                    self.send(conn, Order::Finish(Arc::new(Verdict { ending, ..Verdict::default() })));
+                }
+                self.outcome.merge(*outcome);
                 if !done && !is_written_off {
-                    self.interrupt(&reason, true);
+                    self.interrupt(&reason, Cause::Failure);
                 }
             }
             Report::Records(excerpts) if host.duty == Duty::Busy => self.excerpts.extend(excerpts),
@@ -265,6 +310,8 @@ impl Coordinator {
         {
             self.give_up();
         }
+        self.warned.take_if(|warned| now >= *warned + WARNING_LASTS);
+        self.watch_progress(now);
         self.dismiss_spares();
         self.fences.retain(|_, (until, _)| *until > now);
         self.advance(now);
@@ -278,6 +325,10 @@ impl Coordinator {
 
     fn broadcast(&mut self, order: &Order) {
         self.outputs.extend(self.hosts.keys().map(|&conn| Output::Send(conn, order.clone())));
+    }
+
+    fn announce(&mut self, news: News) {
+        self.broadcast(&Order::News(Arc::new(news)));
     }
 
     fn pong(&mut self, conn: Conn, sent: Time) {
@@ -310,6 +361,7 @@ impl Coordinator {
         self.outputs.push_back(Output::Close(conn));
         if host.duty == Duty::Busy {
             self.busy -= 1;
+            self.outcome.fates.lost.extend(host.ranks.clone());
             self.fences.insert(host.hello.id, (host.heard + host.fence(), host.label().into()));
         }
         if needed {
@@ -319,16 +371,18 @@ impl Coordinator {
     }
 
     fn lose(&mut self, reason: String) {
-        self.interrupt(&reason, true);
+        self.interrupt(&reason, Cause::Failure);
         self.setback.losses.push(reason);
     }
 
     /// Ends the running attempt, if there is one.
-    fn interrupt(&mut self, reason: &str, charged: bool) {
+    fn interrupt(&mut self, reason: &str, cause: Cause) {
         if matches!(self.phase, Phase::Running { .. }) {
-            self.phase = Phase::Stopping { charged };
+            let cause = if cause == Cause::Failure && self.warned.is_some() { Cause::Notice } else { cause };
+            let after_failure = matches!(cause, Cause::Failure | Cause::Hang);
+            self.phase = Phase::Stopping(cause);
             self.setback.reason = reason.to_owned();
-            self.broadcast(&Order::Stop { reason: reason.into(), after_failure: charged });
+            self.broadcast(&Order::Stop { reason: reason.into(), after_failure });
         }
     }
 
@@ -336,7 +390,7 @@ impl Coordinator {
         let Phase::Running { held, .. } = &mut self.phase else { return };
         for (conn, assignment) in held.drain(..most.min(held.len())) {
             if let Some(host) = self.hosts.get_mut(&conn) {
-                host.duty = Duty::Busy;
+                (host.duty, host.stall) = (Duty::Busy, Stall::Moving);
                 host.ranks = assignment.first_rank..assignment.first_rank + host.hello.workers;
                 self.busy += 1;
                 self.outputs.push_back(Output::Send(conn, Order::Start(Box::new(assignment))));
@@ -347,10 +401,16 @@ impl Coordinator {
     /// The steps that must not wait for a tick. Until one is due, this takes constant time.
     fn advance(&mut self, now: Time) {
         match &self.phase {
-            Phase::Running { held, .. } if self.busy == 0 && held.is_empty() => self.finish(self.success()),
-            Phase::Stopping { charged } if self.busy == 0 => self.judge(*charged, now),
+            Phase::Running { held, .. } if self.busy == 0 && held.is_empty() => {
+                let verdict = self.success();
+                self.finish(verdict);
+            }
+            Phase::Stopping(cause) if self.busy == 0 => self.judge(*cause, now),
             // It stays while workers stop, so that a successor need not wait for hosts that are going too.
             Phase::Gathering { .. } | Phase::Running { .. } if self.own_left => {
+                if matches!(self.phase, Phase::Gathering { .. }) {
+                    (self.ledger.restarts, self.ledger.is_settled) = (self.restarts, true);
+                }
                 self.phase = Phase::Over(None);
                 self.save_outcome(None);
             }
@@ -382,12 +442,13 @@ impl Coordinator {
         let complete = chosen == self.rules.max_hosts as usize || now >= last_call;
         let own_stays = self.conns_by_id.get(&self.own.id).is_some_and(|conn| !self.hosts[conn].leaving);
         if since.is_none() && complete {
-            self.interrupt(&format!("the job grows to {chosen} hosts"), false);
+            self.interrupt(&format!("the job grows to {chosen} hosts"), Cause::Growth);
         // A restart does not wait for more hosts: letting them in later costs no restart.
         } else if since.is_some()
             && (complete || self.ledger.attempts > 0)
             && self.fences.is_empty()
             && own_stays
+            && now >= self.not_before
         {
             self.start(now);
         }
@@ -401,10 +462,10 @@ impl Coordinator {
     }
 
     fn start(&mut self, now: Time) {
-        self.ledger.restarts = self.restarts;
+        (self.ledger.restarts, self.ledger.is_settled) = (self.restarts, false);
         let Ledger { job, attempts: number, restarts, .. } = self.ledger;
         let nonce = *blake3::keyed_hash(&self.seed, &number.to_le_bytes()).as_bytes();
-        let chosen = roster::select(self.candidates(), &self.rules);
+        let (chosen, benched) = self.choose_hosts();
         let assignments = roster::assign(&chosen, &self.rules, &Attempt { job, number, restarts, nonce });
         let held: VecDeque<_> = chosen.iter().map(|host| host.conn).zip(assignments).collect();
         let hosts = || held.iter().map(|(conn, _)| &self.hosts[conn]);
@@ -413,40 +474,19 @@ impl Coordinator {
         self.ledger.attempts += 1;
         self.world_size = hosts().map(|host| host.hello.workers).sum();
         self.lost_ranks.clear();
+        (self.started, self.warned, self.survey) = (now, None, Survey::None);
+        for conn in benched {
+            if !self.hosts[&conn].ranks.is_empty() {
+                let host = self.hosts[&conn].label();
+                let note = format!("{host} gives way to a spare, as it was the first cause more than once");
+                self.broadcast(&Order::Note(note.into()));
+            }
+        }
         self.hosts.values_mut().for_each(|host| host.ranks = 0..0);
         self.outputs.push_back(Output::Save(self.ledger.clone()));
         self.unsaved = Some((now, "no answer".to_owned()));
         self.phase = Phase::Running { size: held.len(), held };
         (self.inherited, self.possible_since, self.waiting) = (None, None, None);
-    }
-
-    /// Every worker that can be reached has stopped: restart, or end the job.
-    fn judge(&mut self, charged: bool, now: Time) {
-        let (mut setback, excerpts) = (self.diagnose(), std::mem::take(&mut self.excerpts));
-        self.setback = Setback::default();
-        let some_done = std::mem::take(&mut self.some_done);
-        if charged {
-            setback.reason += &self.describe_earlier_losses();
-            let limit = self.rules.max_restarts;
-            if self.restarts >= limit {
-                if limit > 0 {
-                    setback.reason += &format!(", and the job has used its {}", count(limit, "restart"));
-                }
-                return self.fail(setback, excerpts, now);
-            }
-            if some_done
-                && roster::select(self.candidates(), &self.rules).len() < self.rules.min_hosts as usize
-            {
-                setback.reason += " while the job was finishing";
-                return self.fail(setback, excerpts, now);
-            }
-            self.restarts += 1;
-            let note = format!("restart {} of {limit}: {}", self.restarts, summary::describe(&setback));
-            self.broadcast(&Order::Note(note.into()));
-        }
-        self.hosts.values_mut().for_each(|host| host.duty = Duty::Idle);
-        self.phase = Phase::Gathering { since: now };
-        self.advance(now);
     }
 
     fn diagnose(&self) -> Verdict {
@@ -497,6 +537,7 @@ impl Coordinator {
             }
             Phase::Gathering { .. } => match self.fences.values().max() {
                 Some((_, name)) => format!("{name} to have stopped its workers, as it cannot be asked"),
+                None if self.ledger.attempts > 0 => return None,
                 None => {
                     format!("more hosts, for up to {} (last_call_timeout)", seconds(self.rules.last_call))
                 }
@@ -508,7 +549,7 @@ impl Coordinator {
             Phase::Running { size, .. } if self.hosts.len() > *size => {
                 format!("a place in the job, which runs on {}", count(size, "host"))
             }
-            Phase::Stopping { .. } => format!("the workers on {} to stop", busy()),
+            Phase::Stopping(_) => format!("the workers on {} to stop", busy()),
             Phase::Explaining { .. } => "the report on the flight records".to_owned(),
             Phase::Running { .. } | Phase::Over(_) => return None,
         })

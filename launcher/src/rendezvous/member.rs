@@ -1,10 +1,18 @@
 //! One host's side of the rendezvous.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
+use tpu_dist_supervision::Stacks;
+
 use super::clock::Time;
-use super::message::{Assignment, Contact, Excerpt, Failure, Hello, Order, Report, Verdict};
+use super::message::{
+    Assignment, Contact, Departure, Excerpt, Failure, Hello, Order, Report, Stall, Verdict,
+};
+use super::news::{News, Stragglers};
+use super::outcome::Outcome;
+use super::stacks;
 use crate::text::seconds;
 
 /// An idle host pings this often, because the answer says whom the job waits for.
@@ -12,6 +20,10 @@ const IDLE_PING: Duration = Duration::from_secs(1);
 /// A wait is first mentioned after this long, again no sooner, and at least every `REMINDER`.
 const QUIET: Duration = Duration::from_secs(2);
 const REMINDER: Duration = Duration::from_secs(30);
+/// A host with notice waits for the other hosts' workers until this long after its grace period.
+const SUMMARY_MARGIN: Duration = Duration::from_secs(5);
+/// The coordinator hears of SIGUSR1 no more often than this.
+const WARNING_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -25,7 +37,10 @@ pub struct Limits {
 pub enum Stop {
     /// Give workers a moment to notice the failure and write their flight records.
     AfterFailure,
-    Now,
+    /// Nothing has failed, so the workers may save their work together.
+    Notice,
+    /// The job may soon go on without this host, so there is little time before the grace period.
+    Abandon,
 }
 
 #[derive(Debug)]
@@ -37,7 +52,10 @@ pub enum Action {
     /// Clear the store and start the workers, before any later action.
     Start(Box<Assignment>),
     Stop(Stop),
+    /// Answer with `handle_stacks`.
+    Dump,
     Say(String),
+    Record(Arc<News>),
     Exit(Verdict),
 }
 
@@ -71,6 +89,11 @@ pub struct Member {
     setback: Verdict,
     /// Exit with this once the workers are gone.
     ending: Option<Verdict>,
+    /// A host with notice keeps its store and its coordinator until it hears that all workers have ended, or until then.
+    stays_until: Option<Time>,
+    has_notice: bool,
+    stall: Stall,
+    warned: Option<Time>,
     idle_since: Time,
     said: Option<(Time, String)>,
     actions: VecDeque<Action>,
@@ -91,6 +114,10 @@ impl Member {
             has_run: false,
             setback: Verdict::default(),
             ending: None,
+            stays_until: None,
+            has_notice: false,
+            stall: Stall::Moving,
+            warned: None,
             idle_since: now,
             said: None,
             actions: [Action::Connect].into(),
@@ -127,7 +154,8 @@ impl Member {
         self.link = Link::Broken;
         self.actions.push_back(Action::Disconnect);
         if self.ending.is_some() {
-            return;
+            self.stop(Stop::Abandon);
+            return self.handle_hurry();
         }
         let reason = format!("lost the coordinator {at}: {why}");
         if self.last_chance {
@@ -137,7 +165,7 @@ impl Member {
             self.say(if self.busy { format!("{reason}; stopping this host's workers") } else { reason });
         }
         self.unreached.get_or_insert((now, format!("the coordinator {at} ({why})")));
-        self.stop(Stop::Now);
+        self.stop(Stop::Abandon);
         self.settle();
     }
 
@@ -156,22 +184,40 @@ impl Member {
             Order::Start(assignment) if !self.busy && self.ending.is_none() => {
                 (self.busy, self.has_run, self.stopping, self.said) = (true, true, false, None);
                 (self.job, self.last_chance) = (Some(assignment.job), assignment.last_chance);
-                self.setback = Verdict::default();
+                (self.setback, self.stall, self.warned) = (Verdict::default(), Stall::Moving, None);
                 let first = assignment.group_rank == 0;
                 self.actions.push_back(Action::Start(assignment));
                 if first {
                     self.send(Report::StoreReady);
                 }
             }
-            Order::Start(_) => {}
+            Order::Start(_) if !self.busy => {
+                self.send(Report::Ended { succeeded: false, failures: Vec::new(), outcome: Box::default() });
+            }
+            Order::Dump if self.busy => self.actions.push_back(Action::Dump),
+            Order::Start(_) | Order::Dump => {}
+            Order::News(news) => self.actions.push_back(Action::Record(news)),
             Order::Stop { reason, after_failure } => {
                 if self.busy && !self.stopping {
                     self.say(format!("{reason}; stopping this host's workers"));
                 }
                 self.setback.reason = reason.to_string();
-                self.stop(if after_failure { Stop::AfterFailure } else { Stop::Now });
+                self.last_chance &= after_failure;
+                self.stop(if after_failure { Stop::AfterFailure } else { Stop::Notice });
             }
             Order::Note(note) => self.say(note.to_string()),
+            Order::Finish(verdict) if self.stays_until.is_some() => {
+                if let Some(own) = &mut self.ending {
+                    if !verdict.ending.is_empty() {
+                        self.setback.ending = verdict.ending.clone();
+                    }
+                    if !verdict.stacks.is_empty() {
+                        self.setback.stacks = verdict.stacks.clone();
+                    }
+                    own.failures = verdict.failures.clone();
+                }
+                self.handle_hurry();
+            }
             Order::Finish(verdict) if verdict.code == 0 && !self.has_run => {
                 self.end(match self.hello.has_job_id {
                     true => Verdict { reason: "the job succeeded with no need of this host".into(), ..Verdict::default() },
@@ -206,24 +252,70 @@ impl Member {
         self.send(Report::Records(excerpts));
     }
 
-    pub fn handle_ended(&mut self, succeeded: bool, failures: Vec<Failure>, now: Time) {
+    pub fn handle_ended(&mut self, succeeded: bool, failures: Vec<Failure>, outcome: Outcome, now: Time) {
         (self.busy, self.idle_since) = (false, now);
         self.setback.record(failures);
-        self.send(Report::Ended { succeeded, failures: self.setback.failures.clone() });
+        self.setback.stacks = stacks::brief(&outcome.stacks);
+        if self.has_notice {
+            self.setback.ending = format!("on this host, {}", outcome.describe());
+        }
+        let (failures, outcome) = (self.setback.failures.clone(), Box::new(outcome));
+        self.send(Report::Ended { succeeded, failures, outcome });
         self.settle();
     }
 
+    /// How long the workers have made no progress. Call it as often as you like.
+    pub fn handle_stall(&mut self, stall: Stall) {
+        if self.busy && std::mem::replace(&mut self.stall, stall) != stall {
+            self.send(Report::Stall(stall));
+        }
+    }
+
+    pub fn handle_stacks(&mut self, stacks: Stacks) {
+        self.send(Report::Stacks(stacks));
+    }
+
+    pub fn handle_stragglers(&mut self, stragglers: Stragglers) {
+        self.send(Report::Stragglers(stragglers));
+    }
+
+    /// The driver has relayed SIGUSR1.
+    pub fn handle_warning(&mut self, now: Time) {
+        if self.busy && self.warned.is_none_or(|warned| now >= warned + WARNING_PERIOD) {
+            self.warned = Some(now);
+            self.send(Report::Warned);
+        }
+    }
+
     /// This host must go. The driver stops the workers itself, with the signal that it got.
-    pub fn handle_leave(&mut self, why: &str, code: i32) {
-        if self.ending.is_none() {
-            self.stopping = true;
-            self.send(Report::Leaving(why.to_owned()));
-            self.end(Verdict { code, ..Verdict::error(format!("this host {why}")) });
+    pub fn handle_leave(&mut self, departure: Departure, now: Time) {
+        if self.ending.is_some() {
+            return;
+        }
+        let matters = match &self.link {
+            Link::Up { remote, .. } => self.busy || remote.is_none(),
+            Link::Broken | Link::Connecting => false,
+        };
+        (self.stopping, self.has_notice) = (true, departure.is_announced);
+        self.stays_until = (self.has_notice && matters).then_some(now + self.hello.grace + SUMMARY_MARGIN);
+        let verdict = Verdict::error(format!("this host {}", departure.why));
+        self.ending = Some(Verdict { code: departure.code, ..verdict });
+        self.send(Report::Leaving(departure));
+        self.settle();
+    }
+
+    /// A host that is leaving waits only for its own workers from now on.
+    pub fn handle_hurry(&mut self) {
+        if self.stays_until.take().is_some() {
+            self.settle();
         }
     }
 
     pub fn handle_tick(&mut self, now: Time) {
         self.check_lease(now);
+        if self.stays_until.is_some_and(|until| now >= until) {
+            self.handle_hurry();
+        }
         let usual = self.limits.ping_interval.min(self.hello.keep_alive_timeout / 3);
         let interval = if self.busy { usual } else { usual.min(IDLE_PING) };
         if let Link::Up { pinged, .. } = &mut self.link
@@ -278,7 +370,7 @@ impl Member {
     }
 
     fn stop(&mut self, how: Stop) {
-        if self.busy && !std::mem::replace(&mut self.stopping, true) {
+        if self.busy && (!std::mem::replace(&mut self.stopping, true) || how == Stop::Abandon) {
             self.actions.push_back(Action::Stop(how));
         }
     }
@@ -286,7 +378,7 @@ impl Member {
     fn end(&mut self, verdict: Verdict) {
         if self.ending.is_none() {
             self.ending = Some(verdict);
-            self.stop(Stop::Now);
+            self.stop(Stop::Abandon);
             self.settle();
         }
     }
@@ -294,11 +386,17 @@ impl Member {
     /// Does what had to wait until the workers were gone.
     fn settle(&mut self) {
         match (&self.ending, &self.link) {
-            _ if self.busy => {}
+            _ if self.busy || self.stays_until.is_some() => {}
             (Some(verdict), _) => {
                 let mut verdict = verdict.clone();
                 if verdict.code != 0 && verdict.failures.is_empty() {
                     verdict.failures = self.setback.failures.clone();
+                }
+                if verdict.code != 0 && verdict.stacks.is_empty() {
+                    verdict.stacks = self.setback.stacks.clone();
+                }
+                if self.has_notice {
+                    verdict.ending = self.setback.ending.clone();
                 }
                 self.actions.push_back(Action::Exit(verdict));
             }

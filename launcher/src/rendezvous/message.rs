@@ -6,8 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tpu_dist_supervision::Stacks;
 
 use super::clock::Time;
+use super::news::{News, Stragglers};
+use super::outcome::Outcome;
+
+/// Workers that fail within this time of SIGUSR1 have stopped because of it.
+pub const WARNING_LASTS: Duration = Duration::from_secs(600);
 
 /// Identifies a connection to the coordinator. Later ones have larger numbers.
 pub type Conn = u64;
@@ -71,23 +77,68 @@ pub enum Report {
     /// A worker has failed, and the others go on unless the coordinator stops them.
     Lost(Failure),
     /// This host was told to stop, and will not run again.
-    Leaving(String),
+    Leaving(Departure),
+    /// This host has relayed SIGUSR1.
+    Warned,
+    /// Sent when it changes. An attempt begins as `Moving`.
+    Stall(Stall),
+    /// The answer to `Dump`.
+    Stacks(Stacks),
+    Stragglers(Stragglers),
     /// The workers' flight records, for a report on the whole job. `Ended` follows.
     Records(Vec<Excerpt>),
     /// Every worker is gone. Each `Start` gets exactly one.
     Ended {
         succeeded: bool,
         failures: Vec<Failure>,
+        outcome: Box<Outcome>,
     },
+}
+
+/// Why a host goes.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Departure {
+    /// "was stopped by SIGTERM".
+    pub why: String,
+    /// Its exit code.
+    pub code: i32,
+    /// Its workers have their grace period.
+    pub is_announced: bool,
+    /// They call `should_stop`.
+    pub takes_notice: bool,
+}
+
+/// How long none of a host's ranks has made progress.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stall {
+    #[default]
+    Moving,
+    /// For the time after which the job shows its stacks.
+    Stalled,
+    /// For `--hang-timeout`.
+    TimedOut,
+    /// All of them are stopped, as by SIGSTOP.
+    Suspended,
 }
 
 /// From the coordinator to a member.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Order {
-    Pong { sent: Time, job: Option<u64>, waiting: Option<Arc<str>> },
+    Pong {
+        sent: Time,
+        job: Option<u64>,
+        waiting: Option<Arc<str>>,
+    },
     Start(Box<Assignment>),
-    Stop { reason: Arc<str>, after_failure: bool },
+    Stop {
+        reason: Arc<str>,
+        after_failure: bool,
+    },
     Note(Arc<str>),
+    /// Have the ranks write flight records, and answer with their stacks.
+    Dump,
+    News(Arc<News>),
+    /// The job is over, or for a host that is leaving, its part in it.
     Finish(Arc<Verdict>),
 }
 
@@ -161,7 +212,7 @@ impl std::fmt::Debug for Excerpt {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub code: i32,
-    /// Empty after a success that lost no worker.
+    /// Empty after a success that lost no worker and had no notice.
     pub reason: String,
     /// The root cause or else the earliest, and then the earliest few of the rest.
     pub failures: Vec<Failure>,
@@ -170,6 +221,14 @@ pub struct Verdict {
     pub consequences: usize,
     /// `tpu-dist report` on the flight records of all hosts, if there are several.
     pub report: Option<String>,
+    /// After an announced stop, whether the ranks finished by themselves.
+    #[serde(default)]
+    pub ending: String,
+    /// Where the ranks were that tpurun ended.
+    #[serde(default)]
+    pub stacks: String,
+    #[serde(default)]
+    pub is_hang: bool,
 }
 
 impl Verdict {
@@ -196,6 +255,9 @@ pub struct Ledger {
     /// Attempts started, and the restarts spent before the last of them.
     pub attempts: u32,
     pub restarts: u32,
+    /// The last attempt has been judged and `restarts` includes its cost, so a successor spends none.
+    #[serde(default)]
+    pub is_settled: bool,
     /// Hosts that may be running workers, and the longest that any of them could go on unheard.
     pub running: Vec<u64>,
     pub fence: Duration,

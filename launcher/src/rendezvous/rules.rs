@@ -13,6 +13,11 @@ pub struct Rules {
     pub slice_hosts: u32,
     pub max_restarts: u32,
     pub max_lost_workers: u32,
+    /// A worker that exits with one of these ends the job.
+    pub final_codes: Vec<i32>,
+    /// After so long with no progress the job shows its stacks, and after so long it fails.
+    pub hang_warning: Duration,
+    pub hang_timeout: Option<Duration>,
     pub join_timeout: Duration,
     /// How long to wait for more hosts once there are enough.
     pub last_call: Duration,

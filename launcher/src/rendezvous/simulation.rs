@@ -1,9 +1,12 @@
 //! Many hosts on a simulated clock and network. Whatever happens to them, two attempts never overlap.
 
+mod long_runs;
 mod scenarios;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+
+use tpu_dist_supervision::Stacks;
 
 use super::*;
 
@@ -14,6 +17,12 @@ const LEASE: Time = Time::from_secs(15);
 
 fn secs(seconds: u64) -> Time {
     Time::from_secs(seconds)
+}
+
+const ANYWHERE: Position = Position::Free { hint: None };
+
+fn position(slice: u32, index: u32) -> Position {
+    Position::Fixed { slice: (slice, String::new()), index }
 }
 
 /// SplitMix64, so that a seed gives the same run everywhere.
@@ -46,6 +55,10 @@ enum Fault {
     /// The machine vanishes, workers and all, and tells nobody.
     PowerOff,
     Terminate,
+    /// The host gets SIGUSR1.
+    Warn,
+    /// Its workers are in this state until their attempt ends.
+    Stall(Stall),
     CutOff(Time),
 }
 
@@ -57,7 +70,12 @@ struct Host {
     running: Option<Assignment>,
     stopping: bool,
     history: Vec<Assignment>,
+    /// When it started each attempt, when its last workers ended, and when it exited.
+    starts: Vec<Time>,
+    idle_since: Time,
+    exited: Time,
     said: Vec<String>,
+    news: Vec<News>,
     verdict: Option<Verdict>,
 }
 
@@ -77,6 +95,7 @@ struct World {
     ledger: Option<Ledger>,
     /// How long workers need to succeed.
     work: Time,
+    takes_notice: bool,
     now: Time,
     events: BTreeMap<(Time, u64), Event>,
     counter: u64,
@@ -95,6 +114,9 @@ impl World {
             slice_hosts: 1,
             max_restarts: 3,
             max_lost_workers: 0,
+            final_codes: Vec::new(),
+            hang_warning: secs(600),
+            hang_timeout: None,
             join_timeout: secs(120),
             last_call: secs(5),
             movable: false,
@@ -107,6 +129,7 @@ impl World {
             vacant_at: Time::ZERO,
             ledger: None,
             work: secs(100),
+            takes_notice: false,
             now: Time::ZERO,
             events: BTreeMap::from([((Time::ZERO, 0), Event::Tick)]),
             counter: 0,
@@ -115,6 +138,25 @@ impl World {
             gone: 0,
             bytes: 0,
         }
+    }
+
+    fn of(min_hosts: u32, max_hosts: u32, present: u32) -> Self {
+        let mut world = Self::new(1, min_hosts, max_hosts);
+        (0..present).for_each(|_| _ = world.add(Time::ZERO, ANYWHERE));
+        world
+    }
+
+    fn fault(&mut self, at: u64, host: usize, fault: Fault) {
+        self.schedule(secs(at), Event::Fault(host, fault));
+    }
+
+    /// The hosts and the restart count of each attempt that this host ran.
+    fn attempts(&self, host: usize) -> Vec<(u32, u32)> {
+        self.hosts[host].history.iter().map(|at| (at.hosts, at.restarts)).collect()
+    }
+
+    fn verdict(&self, host: usize) -> &Verdict {
+        self.hosts[host].verdict.as_ref().unwrap()
     }
 
     fn add(&mut self, at: Time, position: Position) -> &mut Hello {
@@ -141,7 +183,11 @@ impl World {
             running: None,
             stopping: false,
             history: Vec::new(),
+            starts: Vec::new(),
+            idle_since: Time::ZERO,
+            exited: Time::ZERO,
             said: Vec::new(),
+            news: Vec::new(),
             verdict: None,
         });
         self.schedule(at, Event::Boot(index));
@@ -215,7 +261,9 @@ impl World {
                     && succeeded != self.hosts[host].stopping =>
             {
                 self.end_workers(host);
-                self.with_member(host, |member| member.handle_ended(succeeded, Vec::new(), now));
+                self.with_member(host, |member| {
+                    member.handle_ended(succeeded, Vec::new(), Outcome::default(), now)
+                });
             }
             Event::Fault(host, fault) if self.hosts[host].member.is_some() => self.inflict(host, fault),
             Event::ToMember(..) | Event::WorkersGone(..) | Event::Fault(..) => {}
@@ -223,6 +271,7 @@ impl World {
     }
 
     fn inflict(&mut self, host: usize, fault: Fault) {
+        let now = self.now;
         match fault {
             Fault::WorkerFails => {
                 let Some(at) = self.hosts[host].running.as_ref().filter(|_| !self.hosts[host].stopping)
@@ -246,8 +295,12 @@ impl World {
             }
             Fault::Terminate => {
                 self.stop_workers(host);
-                self.with_member(host, |member| member.handle_leave("was stopped by SIGTERM", 143));
+                let (why, takes_notice) = ("was stopped by SIGTERM".to_owned(), self.takes_notice);
+                let departure = Departure { why, code: 143, is_announced: true, takes_notice };
+                self.with_member(host, |member| member.handle_leave(departure, now));
             }
+            Fault::Warn => self.with_member(host, |member| member.handle_warning(now)),
+            Fault::Stall(stall) => self.with_member(host, |member| member.handle_stall(stall)),
             Fault::PowerOff => {
                 self.end_workers(host);
                 self.leader.take_if(|leader| leader.host == host);
@@ -357,10 +410,18 @@ impl World {
                 }
                 Action::Start(at) => self.start_workers(host, *at),
                 Action::Stop(_) => self.stop_workers(host),
+                Action::Dump => {
+                    let first_rank = self.hosts[host].running.as_ref().unwrap().first_rank;
+                    let mut stacks = Stacks::default();
+                    stacks.add(first_rank..first_rank + 4, "in the loader".to_owned());
+                    self.hosts[host].member.as_mut().unwrap().handle_stacks(stacks);
+                }
+                Action::Record(news) => self.hosts[host].news.push(News::clone(&news)),
                 Action::Say(text) => self.hosts[host].said.push(text),
                 Action::Exit(verdict) => {
                     assert!(self.hosts[host].running.is_none(), "host{host} exits and leaves its workers");
                     self.hang_up(host);
+                    self.hosts[host].exited = self.now;
                     (self.hosts[host].member, self.hosts[host].verdict) = (None, Some(verdict));
                     self.gone += 1;
                 }
@@ -383,6 +444,7 @@ impl World {
         self.schedule(self.work, Event::WorkersGone(host, at.attempt, true));
         let host = &mut self.hosts[host];
         host.history.push(at.clone());
+        host.starts.push(self.now);
         (host.running, host.stopping) = (Some(at), false);
     }
 
@@ -398,6 +460,7 @@ impl World {
 
     fn end_workers(&mut self, host: usize) {
         if self.hosts[host].running.take().is_some() {
+            self.hosts[host].idle_since = self.now;
             self.live = self.live.filter(|(_, hosts)| *hosts > 1).map(|(nonce, hosts)| (nonce, hosts - 1));
         }
     }

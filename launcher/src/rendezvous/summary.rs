@@ -11,9 +11,22 @@ pub fn headline(failure: &Failure) -> String {
     format!("rank {} on {} {}", failure.rank, failure.host, failure.how)
 }
 
-/// The reason, then the first failure with its traceback, then a line for each that has a cause of its own.
+/// The cause, and then where the other ranks were.
 pub fn describe(verdict: &Verdict) -> String {
+    let mut text = describe_cause(verdict);
+    if !verdict.stacks.is_empty() {
+        text += "\n  the ranks that tpurun stopped were here:";
+        text.extend(verdict.stacks.lines().flat_map(|line| ["\n  ", line]));
+    }
+    text
+}
+
+/// The reason, then the first failure with its traceback, then a line for each that has a cause of its own.
+fn describe_cause(verdict: &Verdict) -> String {
     let mut text = verdict.reason.clone();
+    if !verdict.ending.is_empty() {
+        let _ = write!(text, "; {}", verdict.ending);
+    }
     let Some((first, later)) = verdict.failures.split_first() else { return text };
     let pid = first.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
     let _ = write!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Coordinator, Duty, Host, Output, Phase};
 use crate::rendezvous::clock::Time;
-use crate::rendezvous::message::{Conn, Contact, Hello, Order, Position, Verdict};
+use crate::rendezvous::message::{Conn, Contact, Hello, Order, Position, Stall, Verdict};
 use crate::rendezvous::roster;
 use crate::text::count;
 
@@ -41,6 +41,7 @@ impl Coordinator {
                     duty: Duty::Idle,
                     leaving: false,
                     ranks: 0..0,
+                    stall: Stall::Moving,
                 },
             );
             return true;
@@ -81,7 +82,7 @@ impl Coordinator {
         }
         self.ledger = self.inherited.take()?;
         self.announced = true;
-        self.restarts = self.ledger.restarts + 1;
+        self.restarts = self.ledger.restarts + u32::from(!self.ledger.is_settled);
         let (restarts, limit) = (self.restarts, self.rules.max_restarts);
         if restarts > limit {
             self.finish(Verdict::error(format!(

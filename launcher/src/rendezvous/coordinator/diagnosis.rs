@@ -42,6 +42,12 @@ impl Setback {
         Some(earliest)
     }
 
+    /// The ranks that caused it, unless a lost host did.
+    pub fn ranks_at_fault(&self, outlived: &BTreeSet<u32>) -> Vec<u32> {
+        let Some(root) = self.root(outlived).filter(|_| self.losses.is_empty()) else { return Vec::new() };
+        root.blame.as_ref().map_or(vec![root.rank], |blame| blame.ranks.clone())
+    }
+
     /// `host_of` names a rank's host.
     pub fn diagnose<'a>(
         &self,

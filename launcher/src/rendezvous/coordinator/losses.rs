@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Coordinator, Duty, Phase};
+use super::{Cause, Coordinator, Duty, Phase};
 use crate::rendezvous::message::{Conn, Failure, Order, Verdict};
+use crate::rendezvous::news::News;
 use crate::rendezvous::summary;
 use crate::text::{count, name_ranks};
 
@@ -11,7 +12,7 @@ impl Coordinator {
     pub(super) fn lose_worker(&mut self, failure: Failure) {
         let reason = summary::headline(&failure);
         if !self.do_without(failure.rank..failure.rank.saturating_add(1), &reason) {
-            self.interrupt(&reason, true);
+            self.interrupt(&reason, Cause::Failure);
         }
         self.setback.record([failure]);
     }
@@ -41,7 +42,15 @@ impl Coordinator {
     }
 
     /// The verdict once every worker that is left has succeeded.
-    pub(super) fn success(&self) -> Verdict {
+    pub(super) fn success(&mut self) -> Verdict {
+        if let Some(step) = self.outcome.stopped_at {
+            let fates = self.outcome.fates.clone();
+            let reason = format!("the job stopped on notice at step {step}");
+            self.announce(News::Preemption { reason: "the ranks had notice".to_owned() });
+            let ending = fates.describe();
+            self.announce(News::Stopped { step: Some(step), fates });
+            return Verdict { reason, ending, ..Verdict::default() };
+        }
         if self.lost_ranks.is_empty() {
             return Verdict::default();
         }

@@ -4,33 +4,6 @@ use std::collections::HashMap;
 
 use super::*;
 
-const ANYWHERE: Position = Position::Free { hint: None };
-
-fn position(slice: u32, index: u32) -> Position {
-    Position::Fixed { slice: (slice, String::new()), index }
-}
-
-impl World {
-    fn of(min_hosts: u32, max_hosts: u32, present: u32) -> Self {
-        let mut world = Self::new(1, min_hosts, max_hosts);
-        (0..present).for_each(|_| _ = world.add(Time::ZERO, ANYWHERE));
-        world
-    }
-
-    fn fault(&mut self, at: u64, host: usize, fault: Fault) {
-        self.schedule(secs(at), Event::Fault(host, fault));
-    }
-
-    /// The hosts and the restart count of each attempt that this host ran.
-    fn attempts(&self, host: usize) -> Vec<(u32, u32)> {
-        self.hosts[host].history.iter().map(|at| (at.hosts, at.restarts)).collect()
-    }
-
-    fn verdict(&self, host: usize) -> &Verdict {
-        self.hosts[host].verdict.as_ref().unwrap()
-    }
-}
-
 #[test]
 fn restarts_are_counted_once_for_the_whole_job() {
     let mut world = World::of(2, 2, 2);
@@ -141,15 +114,17 @@ fn random_faults_never_overlap_attempts_or_split_ranks() {
         let mut world = World::new(seed, per_slice * (1 + random.below(2) as u32), most);
         (world.rules.slice_hosts, world.rules.movable) = (per_slice, seed % 2 == 0);
         world.rules.max_lost_workers = if seed % 5 == 0 { 4 } else { 0 };
+        world.takes_notice = seed % 7 < 3;
         for host in 0..most + random.below(3) as u32 {
             let place =
                 if seed % 3 == 0 { position(host % most / per_slice, host % per_slice) } else { ANYWHERE };
             world.add(secs(if host < most { random.below(8) } else { 20 + random.below(60) }), place);
         }
-        for _ in 0..1 + random.below(5) {
+        for _ in 0..1 + random.below(7) {
             let cut = Fault::CutOff(secs(1 + random.below(100)));
-            let fault =
-                [Fault::WorkerFails, Fault::PowerOff, Fault::Terminate, cut, cut][random.below(5) as usize];
+            let (stall, fails) = (Fault::Stall(Stall::TimedOut), Fault::WorkerFails);
+            let faults = [fails, Fault::PowerOff, Fault::Terminate, cut, cut, Fault::Warn, stall];
+            let fault = faults[random.below(faults.len() as u64) as usize];
             let at = Time::from_millis(random.below(150_000));
             world.schedule(at, Event::Fault(random.below(world.hosts.len() as u64) as usize, fault));
         }
