@@ -4,10 +4,10 @@ mod event_log;
 mod metrics;
 mod tally;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -25,12 +25,15 @@ use crate::text::seconds;
 const NOTABLE_COST: f64 = 0.1;
 /// It does so for this many sets of ranks in an attempt.
 const MAX_SAID: usize = 64;
+/// The same stragglers go in the event log no more often than this, though their costs keep changing.
+const LOG_PERIOD: Duration = Duration::from_secs(600);
 
 pub struct Journal {
     tally: Arc<Mutex<Tally>>,
     log: Option<EventLog>,
     attempt: Option<u32>,
-    said_stragglers: HashSet<Vec<u32>>,
+    said_stragglers: HashSet<BTreeSet<u32>>,
+    logged_stragglers: Option<(Instant, BTreeSet<u32>)>,
 }
 
 impl Journal {
@@ -40,7 +43,7 @@ impl Journal {
         if let Some(address) = plan.metrics {
             metrics::serve(address, tally.clone())?;
         }
-        Ok(Self { tally, log: None, attempt: None, said_stragglers: HashSet::new() })
+        Ok(Self { tally, log: None, attempt: None, said_stragglers: HashSet::new(), logged_stragglers: None })
     }
 
     pub fn keep_log_in(&mut self, folder: &Path) -> Result<()> {
@@ -51,6 +54,7 @@ impl Journal {
     pub fn note_start(&mut self, at: &Assignment, workers: u32) {
         self.attempt = Some(at.attempt);
         self.said_stragglers.clear();
+        self.logged_stragglers = None;
         self.tally.lock().note_start(at);
         self.write(json!({
             "event": "start",
@@ -71,33 +75,25 @@ impl Journal {
     }
 
     pub fn note(&mut self, news: &News) {
-        if let News::Stragglers(stragglers) = news {
-            self.mention(stragglers);
-        }
         self.tally.lock().note(news);
-        self.write(json!(news));
+        let is_new = match news {
+            News::Stragglers(stragglers) => self.note_stragglers(stragglers),
+            _ => true,
+        };
+        if is_new {
+            self.write(json!(news));
+        }
     }
 
-    /// Says the share of time spent training, unless the run was a plain one that asked for no logs.
+    /// Says the share of time spent training, unless no rank made a call or the run was a plain one that asked for no logs.
     pub fn note_end(&self, verdict: &Verdict) {
         let tally = self.tally.lock();
         let (trained, wall) = (tally.trained(), tally.start.elapsed());
         let share = tally.training_share();
         let is_eventful = tally.starts > 1 || tally.preemptions > 0;
-        match trained {
-            Some(trained) if is_eventful || self.log.is_some() => say(format!(
-                "training took {:.0}% of the time ({} of {})",
-                share * 100.0,
-                seconds(trained),
-                seconds(wall)
-            )),
-            None if self.log.is_some() && tally.starts > 0 => {
-                say(format!(
-                    "training took 0% of the time, as no rank made a tpu_dist call in {}",
-                    seconds(wall)
-                ));
-            }
-            _ => {}
+        if let Some(trained) = trained.filter(|_| is_eventful || self.log.is_some()) {
+            let (percent, trained, wall) = (share * 100.0, seconds(trained), seconds(wall));
+            say(format!("training took {percent:.0}% of the time ({trained} of {wall})"));
         }
         self.write(json!({
             "event": "end",
@@ -115,13 +111,25 @@ impl Journal {
         }
     }
 
-    fn mention(&mut self, stragglers: &Stragglers) {
-        let costly = stragglers.ranks.iter().filter(|rank| rank.cost > NOTABLE_COST);
-        let mut ranks: Vec<_> = costly.map(|rank| rank.rank).collect();
-        ranks.sort_unstable();
-        if !ranks.is_empty() && self.said_stragglers.len() < MAX_SAID && self.said_stragglers.insert(ranks) {
+    /// Speaks of costly ones, and says whether they are worth a line in the log.
+    fn note_stragglers(&mut self, stragglers: &Stragglers) -> bool {
+        let ranks_over = |least| {
+            let late = stragglers.ranks.iter().filter(|rank| rank.cost > least);
+            late.map(|rank| rank.rank).collect::<BTreeSet<_>>()
+        };
+        let (all, costly) = (ranks_over(0.0), ranks_over(NOTABLE_COST));
+        let is_said = !costly.is_empty()
+            && self.said_stragglers.len() < MAX_SAID
+            && self.said_stragglers.insert(costly);
+        if is_said {
             say(&stragglers.text);
         }
+        let is_known = |(at, ranks): &(Instant, _)| *ranks == all && at.elapsed() < LOG_PERIOD;
+        let is_new = is_said || !self.logged_stragglers.as_ref().is_some_and(is_known);
+        if is_new {
+            self.logged_stragglers = Some((Instant::now(), all));
+        }
+        is_new
     }
 
     fn write(&self, event: serde_json::Value) {

@@ -79,7 +79,13 @@ def test_any_host_can_take_over_and_the_count_is_kept(lab, how):
     hosts.remove(gone)
     third = [each.workers(3)[2] for each in hosts]
     assert not alive(coordinator)
-    assert column(third, "WORLD_SIZE") == column(third, "TORCHELASTIC_RESTART_COUNT") == ["2", "2"]
+    assert column(third, "WORLD_SIZE") == ["2", "2"]
+    if how == "SIGTERM":
+        # An announced stop is free, so one restart is left.
+        assert column(third, "TORCHELASTIC_RESTART_COUNT") == ["1", "1"]
+        lab.tell(third[0], "sys.exit(1)")
+        third = [each.workers(4)[3] for each in hosts]
+    assert column(third, "TORCHELASTIC_RESTART_COUNT") == ["2", "2"]
     lab.tell(third[0], "sys.exit(9)")
     assert all("used its 2 restarts" in each.finish(9).err for each in hosts)
 

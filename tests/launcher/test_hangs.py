@@ -1,10 +1,14 @@
 """Jobs that make no progress, and the stacks of ranks that tpurun stops."""
 
 import os
+import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
+
+import pytest
 
 from .harness import PUPPET, SPEAKER, by_rank, events
 from .test_rendezvous import Job
@@ -76,7 +80,7 @@ def test_the_stacks_after_a_fault_are_brief_and_follow_its_cause(lab):
     job = lab.tpurun("--nproc-per-node 3", SPEAKER, "wait")
     workers = by_rank(job.workers(3))
     for worker in workers[:2]:
-        lab.tell(worker, "state['stack'] = ''.join(f'frame {n}\\n' for n in range(50)); print('deep')")
+        lab.tell(worker, "state['stack'] = 'Main:' + '\\n  frame 1' * 50; print('deep')")
     job.expect("deep", 2)
     lab.tell(workers[2], "raise KeyError('the cause')")
     job.finish(1).expect(
@@ -84,6 +88,41 @@ def test_the_stacks_after_a_fault_are_brief_and_follow_its_cause(lab):
     )
     whole = Path(job.expect("whole stacks are in (.*)")[0]).read_text()
     assert job.err.count("frame ") < 10 and whole.count("frame ") == 50 and "flight records" not in job.err
+
+
+@pytest.mark.parametrize("end", ["SIGTERM", "--hang-timeout"])
+def test_real_ranks_that_hang_in_their_loaders_leave_stacks_and_records(lab, end):
+    script = lab.script("""
+        import time, torch, torch.distributed as dist, tpu_dist
+        dist.init_process_group("tpu_dist")
+        if dist.get_rank() == 0:
+            print("joined")
+        def collate(items):
+            time.sleep(600 * (items == [3]))
+            return torch.ones(2)
+        for batch in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
+            dist.all_reduce(batch)
+    """)
+    # Output is progress while torch is imported.
+    start = f"(while [ ! -e begun ]; do echo; sleep 0.5; done) & exec {sys.executable} -u {script}"
+    flags = "--nproc-per-node 2 --no-python" + " --hang-timeout 6" * (end != "SIGTERM")
+    job = lab.tpurun(flags, "sh", "-c", start, env={"TPU_DIST_HANG_WARNING": 4})
+    job.expect("joined")
+    (lab.folder / "begun").touch()
+    job.expect(r"the job (goes on|fails after).*\n  ranks 0,1:\n.*\n.*worker.py.*, line 9 in <module>")
+    if end == "SIGTERM":
+        job.popen.terminate()
+    summary = job.finish(143 if end == "SIGTERM" else 1).err.split("whole stacks are in")[1]
+    assert re.search(
+        r"ranks 0,1:\n(.*\n)?.*worker.py.*, line 9 in.*records of 2 of 2 ranks", summary, re.S
+    ), job
+
+
+def test_what_a_successful_worker_leaves_behind_is_no_hang(lab):
+    job = lab.tpurun(
+        "--hang-timeout 2 --shutdown-timeout 2 --no-python", "sh", "-c", "trap '' TERM; sleep 60 &"
+    )
+    assert "what the workers left behind" in job.finish().err
 
 
 def test_what_is_no_message_costs_only_its_own_connection(lab):

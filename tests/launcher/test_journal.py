@@ -61,7 +61,7 @@ def test_a_costly_straggler_is_said_once_on_every_host(lab):
     lab.release()
     for host in hosts:
         assert re.findall(r"tpurun: (.*) is late", host.finish().err) == ["rank 1"]
-        assert [event["ranks"][0]["cost"] for event in events(host, "stragglers")] == [0.05, 0.2, 0.3]
+        assert [event["ranks"][0]["cost"] for event in events(host, "stragglers")] == [0.05, 0.2]
 
 
 def test_metrics_are_served_on_loopback_whatever_other_clients_do(lab):

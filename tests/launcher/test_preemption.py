@@ -118,6 +118,31 @@ def test_one_hosts_notice_gives_all_the_time_to_save(lab, noticed):
         assert [event["event"] for event in events(host)] == ["start", "preemption", "stopped", "end"]
 
 
+def test_real_ranks_of_two_hosts_stop_at_one_step_and_the_rest_go_on(lab):
+    script = lab.script("""
+        import time, torch, torch.distributed as dist, tpu_dist
+        dist.init_process_group("tpu_dist")
+        step = 0
+        while dist.get_world_size() > 1 and not tpu_dist.should_stop():
+            dist.all_reduce(torch.ones(2))
+            time.sleep(0.01)
+            if (step := step + 1) == 3:
+                print("running")
+        dist.barrier()
+        print("saved", step, "of", dist.get_world_size())
+        dist.destroy_process_group()
+    """)
+    job = Job(lab, "--nnodes 1:2 --shutdown-timeout 60", conf="last_call_timeout=600", program=script)
+    first, second = job.host(), job.host()
+    first.expect("running"), second.expect("running")
+    second.popen.terminate()
+    [step] = second.finish(143).expect(r"saved (\d+) of 2")
+    assert first.finish().expect("saved (.*)") == [f"{step} of 2", "0 of 1"]
+    for host in first, second:
+        assert f"finished by itself (the job stopped on notice at step {int(step) + 1})" in host.err
+        assert "training took" in host.err
+
+
 def test_the_summary_names_the_killed_ranks_of_all_hosts(lab):
     job = Job(lab, "--nnodes 2 --nproc-per-node 2 --shutdown-timeout 3", program=SPEAKER)
     hosts = [job.host(), job.host()]

@@ -242,7 +242,7 @@ def test_a_host_that_dies_while_workers_are_stopping_does_not_strand_the_other(l
     assert "closed its connection\n  first failure: rank 0" in hosts[0].finish(1, timeout=30).err
 
 
-def test_an_elastic_job_grows_for_free_and_shrinks_for_a_restart(lab):
+def test_an_elastic_job_grows_and_shrinks_on_notice_for_free(lab):
     job = Job(lab, "--nnodes 1:2 --max-restarts 1 --rdzv-id elastic", conf=f"{BRISK},last_call_timeout=0")
     first = job.host()
     first.workers(1)
@@ -254,7 +254,7 @@ def test_an_elastic_job_grows_for_free_and_shrinks_for_a_restart(lab):
     spare.finish(143)
     second.popen.terminate()
     seen = [(worker["WORLD_SIZE"], worker["TORCHELASTIC_RESTART_COUNT"]) for worker in first.workers(3)]
-    assert seen == [("1", "0"), ("2", "0"), ("1", "1")]
+    assert seen == [("1", "0"), ("2", "0"), ("1", "0")]
     lab.release()
     assert first.finish().out.count("started") == 3
 

@@ -65,12 +65,13 @@ impl Search<'_> {
         let children: Vec<_> = self.tree.children(process.pid).filter(|child| !child.is_zombie).collect();
         let is_shell = SHELLS.contains(&program(process.pid).as_str());
         let wraps_joined = self.ranks_below(process).any(|rank| rank.pulse.is_joined);
-        // A process that has only imported torch may be a helper of a script that has not.
-        let wraps = wraps_joined || (is_shell && !children.is_empty());
+        let traps = process.catches(self.signal);
+        // A process that has only imported torch may be the helper of a script that handles the signal itself.
+        let wraps_rank = wraps_joined || (!traps && self.ranks_below(process).next().is_some());
+        let wraps = wraps_rank || (is_shell && !children.is_empty());
         if is_rank || !wraps {
             return self.add_script(process, is_below_trap);
         }
-        let traps = process.catches(self.signal);
         if traps && is_shell && process.catches(Signal::SIGVTALRM) {
             self.found.doubtful.push(process);
         } else if traps {

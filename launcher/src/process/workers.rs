@@ -189,6 +189,7 @@ impl Attempt {
                 },
             }
         }
+        self.publish();
         self.hear_last_words().await;
         self.drain().await;
         if self.plan.env.is_set(vars::TORCH_TPU_DEVICES_PER_HOST) {

@@ -173,6 +173,10 @@ impl Member {
         // An order that was held up for longer than our keep-alive timeout may be from a job that went on without us.
         self.check_lease(now);
         let Link::Up { answered, .. } = &mut self.link else { return };
+        // Workers that failed in an announced stop did so because of it.
+        if matches!(&order, Order::Finish(verdict) if !verdict.ending.is_empty()) {
+            self.setback.failures.clear();
+        }
         match order {
             Order::Pong { sent, job, waiting } => {
                 *answered = sent.min(now);

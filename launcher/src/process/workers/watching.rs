@@ -32,7 +32,9 @@ impl Attempt {
 
     pub(super) fn tick(&mut self) {
         self.advance_clock();
-        if self.workers.iter().filter(|worker| self.shows_life(worker)).count() > 0 {
+        let lively = self.workers.iter().filter(|worker| self.shows_life(worker)).count();
+        // What the workers have left behind has the grace period.
+        if lively > 0 || self.alive().next().is_none() {
             self.progress.note_life();
         }
         if self.slow_tick.elapsed() >= SLOW_TICK {
@@ -82,7 +84,7 @@ impl Attempt {
         self.progress.advance(now - std::mem::replace(&mut self.clock, now), self.is_suspended);
     }
 
-    fn publish(&self) {
+    pub(super) fn publish(&self) {
         self.activity.send_replace(Activity {
             stall: self.progress.stall(),
             idle: self.progress.idle(),
