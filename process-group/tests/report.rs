@@ -86,7 +86,7 @@ fn peak_bytes(ranks: u32, mesh: &Mesh, calls: u64) -> usize {
     let size = write_records(folder.path(), ranks, mesh, calls);
     let (read_before, start) = (bytes_read(), Instant::now());
     PEAK.set(HELD.get());
-    let report = tpu_dist_process_group::report(folder.path(), None).unwrap();
+    let report = tpu_dist_process_group::report(folder.path(), None).unwrap().text;
     let (peak, read) = ((PEAK.get() - HELD.get()) as usize, bytes_read() - read_before);
     println!("{ranks} ranks, {size} bytes: read {read}, held {peak}, took {:?}", start.elapsed());
 

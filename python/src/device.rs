@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList};
+use pyo3::types::{PyBytes, PyCFunction, PyList};
 use tpu_dist_collectives::{Module, Permute, RaggedAllToAll, ReplicaGroups, TensorType};
-use tpu_dist_process_group::{self as pg, DeviceRoute, Error, Executor, Transfers};
+use tpu_dist_process_group::{self as pg, DeviceRoute, Error, Executor, Moment, Transfers};
 
 use crate::errors::{invalid, python, raise, raise_in};
 use crate::group::Group;
@@ -190,6 +190,24 @@ impl Executor for Core {
                 Err(error) => event(Err(error)),
             },
             query => event(query),
+        })
+    }
+
+    fn notify(
+        &self,
+        moment: Moment,
+        shown_as: Option<&str>,
+        action: Box<dyn FnOnce() + Send>,
+    ) -> pg::Result<()> {
+        let (is_after, action) = (moment == Moment::AfterLaunch, Mutex::new(Some(action)));
+        python(|py| {
+            let action = PyCFunction::new_closure(py, None, None, move |_, _| {
+                action.lock().take().into_iter().for_each(|action| action());
+            })?;
+            let has_witness = is_after && NEWEST.get().is_some();
+            self.executor
+                .call_method1(py, intern!(py, "notify"), (is_after, has_witness, shown_as, action))
+                .map(drop)
         })
     }
 

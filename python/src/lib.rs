@@ -9,12 +9,14 @@ mod group;
 mod joining;
 mod launch;
 mod mesh;
+mod notice;
 mod operands;
 mod resting;
 mod runner;
 mod scalars;
 mod settings;
 mod site;
+mod stacks;
 mod store;
 mod tensors;
 mod transfers;
@@ -32,25 +34,41 @@ fn stats() -> Vec<(&'static str, u64)> {
     tpu_dist_process_group::stats()
 }
 
+/// This process's times.
+#[pyfunction]
+fn times() -> Vec<(&'static str, f64)> {
+    tpu_dist_process_group::times()
+}
+
 /// Ranks as messages name them, such as `ranks 0,2-5`.
 #[pyfunction]
 fn name_ranks(ranks: Vec<u32>) -> String {
     tpu_dist_collectives::name_ranks(ranks.into_iter().map(tpu_dist_collectives::WorldRank))
 }
 
+/// The commands must work without torch, which the package's own exception classes need.
+fn value_error(error: tpu_dist_process_group::Error) -> PyErr {
+    pyo3::exceptions::PyValueError::new_err(error.to_string())
+}
+
 /// The diagnosis of the flight records in `folder`.
 #[pyfunction]
-fn report(py: Python, folder: PathBuf, attempt: Option<String>) -> PyResult<String> {
-    // This must work without torch, which the package's own exception classes need.
-    py.detach(|| tpu_dist_process_group::report(&folder, attempt.as_deref()))
-        .map_err(|error| pyo3::exceptions::PyValueError::new_err(error.to_string()))
+fn report(py: Python, folder: PathBuf, attempt: Option<String>, as_json: bool) -> PyResult<String> {
+    let report =
+        py.detach(|| tpu_dist_process_group::report(&folder, attempt.as_deref())).map_err(value_error)?;
+    Ok(if as_json { report.json.to_string() } else { report.text })
+}
+
+#[pyfunction]
+fn write_trace(py: Python, folder: PathBuf, attempt: Option<String>, path: PathBuf) -> PyResult<()> {
+    py.detach(|| tpu_dist_process_group::write_trace(&folder, attempt.as_deref(), &path)).map_err(value_error)
 }
 
 /// Where the ranks of the jobs on this machine are.
 #[pyfunction]
-fn status(py: Python, pid: Option<u32>) -> PyResult<String> {
-    py.detach(|| tpu_dist_process_group::status(pid))
-        .map_err(|error| pyo3::exceptions::PyValueError::new_err(error.to_string()))
+fn status(py: Python, pid: Option<u32>, with_stacks: bool, as_json: bool) -> PyResult<String> {
+    let status = py.detach(|| tpu_dist_process_group::status(pid, with_stacks)).map_err(value_error)?;
+    Ok(if as_json { status.json.to_string() } else { status.text })
 }
 
 #[pyfunction]
@@ -75,6 +93,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VECTOR_UNIT", tpu_dist_fabric::vector_unit())?;
     module.add("SHARED_BYTES_PER_RANK", tpu_dist_fabric::SHARED_BYTES_PER_RANK)?;
     module.add_function(wrap_pyfunction!(stats, module)?)?;
+    module.add_function(wrap_pyfunction!(times, module)?)?;
+    module.add_function(wrap_pyfunction!(write_trace, module)?)?;
+    module.add_function(wrap_pyfunction!(notice::should_stop, module)?)?;
+    module.add_function(wrap_pyfunction!(stacks::supervise, module)?)?;
     module.add_function(wrap_pyfunction!(name_ranks, module)?)?;
     module.add_function(wrap_pyfunction!(report, module)?)?;
     module.add_function(wrap_pyfunction!(status, module)?)?;

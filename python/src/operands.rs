@@ -149,6 +149,10 @@ impl pg::Operands<Object> for Operands {
         python(|py| self.staged(py))
     }
 
+    fn is_profiled(&self) -> bool {
+        self.is_watched()
+    }
+
     fn will_wait(&self) -> bool {
         self.will_wait
     }

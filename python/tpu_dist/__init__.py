@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpu_dist._errors import CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
+    from tpu_dist._preemption import should_stop
     from tpu_dist._ragged import ragged_all_to_all
     from tpu_dist._regions import spmd_safe
     from tpu_dist._shrink import lost_ranks
@@ -23,6 +24,7 @@ __all__ = [
     "lost_ranks",
     "ragged_all_to_all",
     "save_flight_record",
+    "should_stop",
     "spmd_safe",
     "stats",
     "topology_aware_mesh",
@@ -37,6 +39,7 @@ _HOMES = {
     "lost_ranks": "_shrink",
     "ragged_all_to_all": "_ragged",
     "save_flight_record": "_world",
+    "should_stop": "_preemption",
     "spmd_safe": "_regions",
     "stats": "_stats",
     "topology_aware_mesh": "mesh",

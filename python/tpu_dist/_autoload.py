@@ -21,6 +21,8 @@ def _select_plugin() -> None:
 def activate() -> None:
     """Makes `tpu_dist` the backend of the `tpu` device, if there is one."""
     global _active
+    if _environment.is_set("TPU_DIST_SUPERVISOR"):
+        _environment.supervise()
     _select_plugin()
     if _active or importlib.util.find_spec("torch_tpu") is None:
         return

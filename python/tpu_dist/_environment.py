@@ -110,6 +110,13 @@ def set_variables(changes: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+def supervise() -> None:
+    """Has this process report to its tpurun, if it has one, and show its stacks when it is asked."""
+    from tpu_dist import _native
+
+    _native.supervise(os.path.dirname(__file__))
+
+
 def is_virtual() -> bool:
     return is_set("TPU_DIST_VIRTUAL")
 

@@ -1,4 +1,4 @@
-"""This process's counters."""
+"""This process's counters and times."""
 
 import ctypes
 import os
@@ -22,8 +22,8 @@ def _virtual_traffic() -> _Traffic:
     return traffic
 
 
-def stats() -> dict[str, int]:
-    """Counts since the process started.
+def stats() -> dict[str, float]:
+    """Counts and times since the process started.
 
     `device_calls`, `ring_calls` and `host_calls` are calls by route. `modules_compiled` is the skinny
     modules. `transferred_bytes` is what messages and rings have sent from this device to others.
@@ -32,8 +32,11 @@ def stats() -> dict[str, int]:
     memory, without rank 0. `staged_bytes` is what the host route has copied off and onto a TPU.
     `tcp_bytes` is the payload sent to other hosts, and `dcn_bytes` the part of it that went to other slices;
     what a real TPU sends by itself is not counted.
+
+    `host_seconds`, `device_seconds` and `message_seconds` are the time in collectives, by route, and in waits
+    for messages. The device's is estimated from a sample. `staging_seconds` is the wait for staged inputs.
     """
     counts, virtual = dict(_native.stats()), _virtual_traffic()
     counts["tcp_bytes"] += virtual.tcp_bytes
     counts["dcn_bytes"] += virtual.dcn_bytes
-    return counts
+    return counts | dict(_native.times())

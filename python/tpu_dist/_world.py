@@ -53,6 +53,7 @@ class World:
         global current
         if _native.IS_DEMO_BUILD and rank == 0 and not _environment.is_virtual():
             _threads.warn("`make demo` built this without optimization, so it is slow: run `make setup`")
+        _environment.supervise()
         folder = None if name is None else f"world-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:100]}"
         self.native = _native.World(store, store_host(store), rank, size, timeout, _threads, folder)
         self.rank, self.size, self.spans_job = rank, size, name is None

@@ -7,6 +7,15 @@ use crate::call::packing::Packing;
 use crate::error::Result;
 use crate::runtime::host::Memory;
 
+/// A point in a device's work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Moment {
+    /// The end of all that it has been given so far.
+    BeforeLaunch,
+    /// The end of this thread's newest launch.
+    AfterLaunch,
+}
+
 /// Compiles and runs modules on this process's one device, in the order of the calls.
 pub trait Executor: Send + Sync + 'static {
     /// A tensor on the device.
@@ -38,6 +47,18 @@ pub trait Executor: Send + Sync + 'static {
     /// called after each launch, and the test from any thread. With none, `watch` and `drain` stand in.
     fn record_event(&self) -> Option<Box<dyn Fn() -> Result<bool> + Send + Sync>> {
         None
+    }
+
+    /// Runs `action` on any thread as soon as the device has reached `moment`, and after the actions before it. It must
+    /// not launch what the program has deferred. A core that cannot tell drops it, and its launches are then not timed.
+    /// `shown_as` is the name of a call that [is profiled](Operands::is_profiled).
+    fn notify(
+        &self,
+        _moment: Moment,
+        _shown_as: Option<&str>,
+        _action: Box<dyn FnOnce() + Send>,
+    ) -> Result<()> {
+        Ok(())
     }
 
     /// Returns once every launch so far has finished or failed. It is called on a thread of its own.
@@ -96,6 +117,11 @@ pub trait Operands<B> {
     /// Where a ring's results go, from any thread, once it has ended. With nowhere, the call waits for them.
     fn destination(&mut self) -> Option<Box<dyn FnOnce(Vec<B>) + Send>> {
         None
+    }
+
+    /// Whether a profiler is watching. Every such launch is timed, where otherwise only a few are.
+    fn is_profiled(&self) -> bool {
+        false
     }
 
     /// Whether the caller will at once wait for the call, with no timeout.

@@ -14,6 +14,7 @@ use crate::call::splits::Splits;
 use crate::call::{Call, Checked, Kind, digest};
 use crate::device::executor::Executor;
 use crate::device::route::{DeviceRoute, group_call};
+use crate::device::timing::Timing;
 use crate::diagnostics::survey::{Question, ask};
 use crate::diagnostics::table::table;
 use crate::error::{Error, Result};
@@ -271,6 +272,7 @@ impl<E: Executor> DeviceRoute<E> {
             graph.note_split();
             return Ok(None);
         };
+        let timing = Timing::begin(world, graph.what().digest(), None, &*self.executor)?;
         let (started, verdict, order) = turns.offer(graph, &decision)?;
         let partitions = match verdict {
             Verdict::Launch { partitions } => partitions,
@@ -312,6 +314,9 @@ impl<E: Executor> DeviceRoute<E> {
         for started in &numbered[1..] {
             world.recorder.end(started.mark, Route::Device);
             started.group.launched.store(launch + 1, Ordering::Relaxed);
+        }
+        if let Some(timing) = timing {
+            timing.end(&numbered[0], &*self.executor)?;
         }
         Ok(Some(result))
     }

@@ -19,4 +19,5 @@ pub mod ring;
 pub mod ring_staging;
 pub mod ring_steps;
 pub mod route;
+pub mod timing;
 pub mod transfers;

@@ -14,6 +14,7 @@ use crate::device::executor::{Executor, Operands};
 use crate::device::fit::{Fit, Ragged};
 use crate::device::ring::{RingCall, RingLayout};
 use crate::device::route::{DeviceRoute, group_call};
+use crate::device::timing::Timing;
 use crate::error::{Error, Result};
 use crate::policy::routes::{Action, Obstacle, Promise, RETIRED, Routes, Siblings, Signature};
 use crate::runtime::barrier::{Earlier, flush_messages};
@@ -26,7 +27,7 @@ use crate::runtime::wait::USES_DEVICE;
 use crate::runtime::work::Work;
 use crate::settings::TransferSizes;
 use crate::state::communicator::Turn;
-use crate::state::recorder::Route;
+use crate::state::recorder::{Route, now_us};
 use crate::state::started::Started;
 use crate::state::stats::Counter;
 
@@ -110,6 +111,7 @@ pub struct Plan<'a, E: Executor> {
     /// The user hears of it, if it is the group's first.
     detour: Option<Detour>,
     earlier: Option<Earlier>,
+    timing: Option<Timing>,
     turn: MutexGuard<'a, Turn>,
 }
 
@@ -144,7 +146,7 @@ impl<E: Executor> DeviceRoute<E> {
             flush_messages(&group.messages, &started)?;
         }
         let on_device = &device.identity.shared.on_device;
-        let mut detour = None;
+        let (mut detour, mut timing) = (None, None);
         let step = if is_barrier && !spans_world {
             Step::Stage
         } else if is_barrier && !(operands.will_wait() && on_device.load(Ordering::Relaxed)) {
@@ -154,6 +156,9 @@ impl<E: Executor> DeviceRoute<E> {
         } else if device.size() == 1 && !spans_world {
             Step::Copy
         } else {
+            let shown_as = operands.is_profiled().then_some(started.name);
+            timing = Timing::begin(&self.world, checked.digest, shown_as, &*self.executor)
+                .map_err(|error| started.fail(error))?;
             let step;
             (step, detour) = self.ask(&started, prepared, &mut turn, promise)?;
             step
@@ -161,7 +166,7 @@ impl<E: Executor> DeviceRoute<E> {
         if !is_barrier {
             on_device.store(matches!(step, Step::Launch(_)), Ordering::Relaxed);
         }
-        Ok(Plan { route: self, started, checked, step, detour, earlier, turn })
+        Ok(Plan { route: self, started, checked, step, detour, earlier, timing, turn })
     }
 
     /// The route of a call that no module can take. `padded` is its padded packing and the elements in a row, once the
@@ -294,6 +299,9 @@ impl<E: Executor> Plan<'_, E> {
         Ok(match std::mem::replace(&mut self.step, Step::Copy) {
             Step::Launch(launch) => {
                 let (results, work) = self.launch(&launch, operands)?;
+                if let Some(timing) = self.timing.take() {
+                    timing.end(&self.started, &*self.route.executor)?;
+                }
                 Outcome::Device { packing: launch.packing, results, work: covering(work) }
             }
             Step::Ring(layout) => self.ring(layout, operands)?,
@@ -375,7 +383,9 @@ impl<E: Executor> Plan<'_, E> {
     fn stage(self, operands: &mut dyn Operands<E::Buffer>) -> Result<Work> {
         let Self { route, started, checked, turn, .. } = self;
         let (world, is_barrier) = (&route.world, checked.call.kind == Kind::Barrier);
+        let from_us = now_us();
         let memory = operands.stage().map_err(|error| started.fail(monitor::first_cause(&started, error)))?;
+        world.recorder.note_staged(started.mark, from_us);
         if !memory.suits(&checked) {
             return Err(started
                 .fail(Error::Backend("the staged memory does not have an address for each tensor".into())));

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering;
 use tpu_dist_collectives::WorldRank;
 use tpu_dist_control_plane as control;
 
+use crate::diagnostics::stacks;
 use crate::diagnostics::status::Position;
 use crate::diagnostics::survey::{Question, Status};
 use crate::policy::health::Departure;
-use crate::state::world::WorldCore;
+use crate::state::world::{News, WorldCore};
 
 /// Lets the control plane's thread answer for this rank, even while the rank is busy. It may be called before
 /// the world has the control plane's handle.
@@ -21,8 +22,10 @@ impl control::Observer for Observer {
     }
 
     fn notice(&self, _: WorldRank, payload: &[u8]) {
-        if let (Some(world), Ok((scope, failure))) = (self.0.upgrade(), postcard::from_bytes(payload)) {
-            world.apply(&scope, &failure);
+        match (self.0.upgrade(), postcard::from_bytes(payload)) {
+            (Some(world), Ok(News::Failure(scope, failure))) => _ = world.apply(&scope, &failure),
+            (Some(world), Ok(News::StopAt(call))) => world.stopping.stop.lock().handle_decision(call),
+            _ => {}
         }
     }
 
@@ -32,7 +35,7 @@ impl control::Observer for Observer {
         let is_first_fault = world.handle_departure(Departure { rank, clean });
         // A launcher is about to stop this rank too, perhaps before its next call fails.
         if is_first_fault && world.settings.flight_dir.is_some() {
-            world.save_later(format!("rank {rank} exited or was killed"));
+            world.save_later(Some(format!("rank {rank} exited or was killed")));
         }
     }
 
@@ -73,6 +76,9 @@ fn answer(world: &WorldCore, question: &[u8]) -> Option<Vec<u8>> {
             })
         }
         Question::Position => postcard::to_stdvec(&Position::of(world)),
+        Question::Pace => postcard::to_stdvec(&world.recorder.pace()),
+        Question::Stack { request } => postcard::to_stdvec(&stacks::poll(request)),
+        Question::Stop => postcard::to_stdvec(&world.stopping.stop.lock().hold()),
         Question::GraphHashes { fingerprint, from } => {
             postcard::to_stdvec(&world.device.listings.hashes(&fingerprint, from)?)
         }

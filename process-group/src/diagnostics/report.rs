@@ -2,18 +2,29 @@
 
 mod compare;
 mod record;
+mod trace;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::BufWriter;
 use std::path::Path;
 
+use serde_json::{Value, json};
 use tpu_dist_collectives::{WorldRank, name_ranks};
 
 use self::compare::{Comparison, Finding, Stamp};
-use crate::diagnostics::table::{each, table};
+use self::trace::Trace;
+use crate::diagnostics::stragglers;
+use crate::diagnostics::table::{each, printable, table};
 use crate::error::{Error, Result};
+use crate::policy::pace::Paces;
 use crate::state::recorder::{CAPACITY, Line, clipped};
 
+/// The version of the report as JSON, and of the trace.
+const FORMAT: u32 = 1;
+/// A rank that came so much later than all others to a call has paused.
+const PAUSE_US: u64 = 1_000_000;
 /// What stands for the attempt of records that name none.
 const UNNAMED: &str = "unnamed";
 /// How many damaged files, and how many other attempts, are named.
@@ -30,8 +41,17 @@ impl Rows {
         self.0.entry(clipped(&text, MAX_ROW_BYTES)).or_default().push(rank);
     }
 
+    fn json(&self) -> Value {
+        self.0
+            .iter()
+            .map(|(text, ranks)| json!({"ranks": BTreeSet::from_iter(ranks), "text": text}))
+            .collect()
+    }
+
     fn table(&self) -> String {
-        table(self.0.iter().flat_map(|(text, ranks)| each(ranks, text)))
+        let indented: Vec<_> =
+            self.0.iter().map(|(text, ranks)| (ranks, text.replace('\n', "\n    "))).collect();
+        table(indented.iter().flat_map(|(ranks, text)| each(ranks, text)))
     }
 }
 
@@ -56,6 +76,7 @@ struct Records<'a> {
     cut_off: Vec<WorldRank>,
     failures: Rows,
     last_calls: Rows,
+    paces: Paces,
 }
 
 impl<'a> Records<'a> {
@@ -84,8 +105,30 @@ impl<'a> Records<'a> {
             attempts.iter().position(|(name, _)| attempt.is_none_or(|wanted| name.starts_with(wanted)));
         let Attempt { names, world_size, .. } = chosen.map(|at| attempts.remove(at).1).unwrap_or_default();
         let others = attempts.into_iter().map(|(name, _)| name).collect();
-        let (failures, last_calls) = Default::default();
-        Ok(Self { folder, names, world_size, others, damage, cut_off: Vec::new(), failures, last_calls })
+        let (failures, last_calls, paces) = Default::default();
+        Ok(Self {
+            folder,
+            names,
+            world_size,
+            others,
+            damage,
+            cut_off: Vec::new(),
+            failures,
+            last_calls,
+            paces,
+        })
+    }
+
+    /// The same, for a folder that must have some.
+    fn find(folder: &'a Path, attempt: Option<&str>) -> Result<Self> {
+        let records = Self::list(folder, attempt)?;
+        if !records.names.is_empty() {
+            return Ok(records);
+        }
+        let whose = attempt.map(|attempt| format!(" of attempt {attempt}")).unwrap_or_default();
+        let found = Vec::from_iter(records.describe_others().into_iter().chain(records.describe_damage()));
+        let text = format!("there is no flight record{whose} in {}. {}", folder.display(), found.join(" "));
+        Err(Error::Invalid(printable(text.trim_end())))
     }
 
     fn compare(&mut self) -> Comparison {
@@ -105,8 +148,9 @@ impl<'a> Records<'a> {
     fn read(&mut self, rank: WorldRank, comparison: &mut Comparison) -> std::result::Result<(), String> {
         let (header, mut lines) = record::open(&self.folder.join(&self.names[&rank]))?;
         if let Some(failure) = header.failure {
-            self.failures.add(rank, &failure.replace('\n', "\n    "));
+            self.failures.add(rank, &failure);
         }
+        self.paces.add(rank, &header.pace);
         for (id, members) in header.groups {
             comparison.add_group(id, members);
         }
@@ -186,7 +230,7 @@ impl<'a> Records<'a> {
     }
 }
 
-/// The rank that the others waited for longest.
+/// The rank that the others waited for longest. It is for a run too short to tell a straggler from a pause.
 fn slowest(comparison: &Comparison) -> Option<String> {
     let (rank, lateness) = comparison.lateness.iter().max_by_key(|(_, lateness)| lateness.total_us)?;
     let (count, total, seconds) = (lateness.calls, comparison.shared_calls, lateness.total_us as f64 / 1e6);
@@ -195,28 +239,60 @@ fn slowest(comparison: &Comparison) -> Option<String> {
     ))
 }
 
-/// Says who diverged, where, and who was slowest, from the `rank-N.json` files in `folder`. It reads those of one
+/// The rank that came latest to any one call, and by how many seconds.
+fn longest_pause(comparison: &Comparison, is_steady: impl Fn(WorldRank) -> bool) -> Option<(WorldRank, f64)> {
+    let pauses = comparison.lateness.iter().map(|(&rank, lateness)| (lateness.longest_us, rank));
+    let (pause_us, rank) =
+        pauses.filter(|&(pause_us, rank)| pause_us >= PAUSE_US && !is_steady(rank)).max()?;
+    Some((rank, pause_us as f64 / 1e6))
+}
+
+/// A diagnosis, for people and for programs.
+pub struct Report {
+    /// In sentences.
+    pub text: String,
+    /// The same as an object, whose `format` is its version.
+    pub json: Value,
+}
+
+/// Says who diverged, where, and who was late, from the `rank-N.json` files in `folder`. It reads those of one
 /// `attempt`, by default the one that saved last.
-pub fn report(folder: &Path, attempt: Option<&str>) -> Result<String> {
-    let mut records = Records::list(folder, attempt)?;
-    if records.names.is_empty() {
-        let whose = attempt.map(|attempt| format!(" of attempt {attempt}")).unwrap_or_default();
-        let found = Vec::from_iter(records.describe_others().into_iter().chain(records.describe_damage()));
-        let text = format!("there is no flight record{whose} in {}. {}", folder.display(), found.join(" "));
-        return Err(Error::Invalid(printable(text.trim_end())));
-    }
+pub fn report(folder: &Path, attempt: Option<&str>) -> Result<Report> {
+    let mut records = Records::find(folder, attempt)?;
     let comparison = records.compare();
+    let absent = (0..records.world_size).map(WorldRank).filter(|rank| !records.names.contains_key(rank));
+    let (absent, late) = (Vec::from_iter(absent), records.paces.stragglers());
+    let pause = longest_pause(&comparison, |rank| late.iter().any(|straggler| straggler.rank == rank));
+    let divergences = records.describe(&comparison.findings.values().collect::<Vec<_>>());
+    let json = json!({
+        "format": FORMAT,
+        "world_size": records.world_size,
+        "missing_ranks": absent,
+        "damaged_files": records.damage,
+        "other_attempts": records.others,
+        "stragglers": late,
+        "longest_pause": pause.map(|(rank, seconds)| json!({"rank": rank, "seconds": seconds})),
+        "failures": records.failures.json(),
+        "divergences": divergences,
+        "last_calls": records.last_calls.json(),
+    });
 
     let mut notes =
         vec![format!("Flight records of {} of {} ranks", records.names.len(), records.world_size)];
     notes.extend(records.describe_others());
     notes.extend(records.describe_damage());
-    if records.names.len() < records.world_size as usize {
-        let absent = (0..records.world_size).map(WorldRank).filter(|rank| !records.names.contains_key(rank));
+    if !absent.is_empty() {
         notes.push(format!("No record from {}: killed, stopped, or on another host.", name_ranks(absent)));
     }
     // Before the faults, so that a rank that was only late is not the last one named.
-    notes.extend(slowest(&comparison));
+    notes.extend(stragglers::verdict(&records.paces));
+    notes.extend(match pause {
+        _ if !records.paces.can_tell() => slowest(&comparison),
+        Some((rank, seconds)) => Some(format!(
+            "Longest pause: rank {rank} came {seconds:.1} s after the others to one call, by each host's own clock."
+        )),
+        None => None,
+    });
     if !records.failures.0.is_empty() {
         notes.push(format!("Failures:{}", records.failures.table()));
     }
@@ -226,15 +302,25 @@ pub fn report(folder: &Path, attempt: Option<&str>) -> Result<String> {
     } else if comparison.findings.is_empty() {
         notes.push("The recorded calls agree.".into());
     }
-    notes.extend(records.describe(&comparison.findings.values().collect::<Vec<_>>()));
+    notes.extend(divergences);
     if comparison.omitted_findings > 0 {
         notes.push(format!("Further groups that diverged later: {}.", comparison.omitted_findings));
     }
     notes.push(format!("Last calls:{}", records.last_calls.table()));
-    Ok(printable(&notes.join("\n")))
+    Ok(Report { text: printable(&notes.join("\n")), json })
 }
 
-/// Group names and paths are the user's text, and must not steer a terminal.
-fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+/// Writes the calls of the same records to `path` as one timeline. It holds one rank's at a time.
+pub fn write_trace(folder: &Path, attempt: Option<&str>, path: &Path) -> Result<()> {
+    let records = Records::find(folder, attempt)?;
+    let write = || {
+        let mut trace = Trace::new(BufWriter::new(File::create(path)?), FORMAT)?;
+        for (&rank, name) in &records.names {
+            let Ok((header, mut lines)) = record::open(&folder.join(name)) else { continue };
+            let calls = std::iter::from_fn(|| if lines.advance() { lines.parse::<Line>() } else { None });
+            trace.add_rank(rank, calls.take(CAPACITY).collect(), header.saved_us)?;
+        }
+        trace.finish()
+    };
+    write().map_err(|error| Error::Invalid(format!("cannot write {}: {error}", path.display())))
 }

@@ -1,20 +1,26 @@
 //! `tpu-dist status`: where the ranks of a running job are, and who is holding the rest up.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tpu_dist_collectives::{WorldRank, name_ranks};
-use tpu_dist_control_plane::{Config, inspect};
+use tpu_dist_control_plane::{Config, Inspection, inspect};
+use tpu_dist_supervision::Stacks;
 
-use crate::diagnostics::credentials;
 use crate::diagnostics::survey::Question;
-use crate::diagnostics::table::{SILENT, each, whole_table};
+use crate::diagnostics::table::{SILENT, each, printable, whole_table};
+use crate::diagnostics::{credentials, stragglers};
 use crate::error::{Error, Result};
 use crate::state::recorder::now_us;
 use crate::state::world::WorldCore;
 
+/// The version of the status as JSON.
+const FORMAT: u32 = 1;
 /// How long each rank has to answer.
 const WAIT: Duration = Duration::from_secs(2);
 /// In a healthy job some rank is always a little behind.
@@ -109,8 +115,16 @@ impl Position {
     }
 }
 
+/// The jobs of a machine, for people and for programs.
+pub struct Status {
+    /// In sentences.
+    pub text: String,
+    /// The same as an object, whose `format` is its version.
+    pub json: Value,
+}
+
 /// Describes each job that has a rank on this machine, or only the one that the process `pid` is a rank of.
-pub fn status(pid: Option<u32>) -> Result<String> {
+pub fn status(pid: Option<u32>, with_stacks: bool) -> Result<Status> {
     let mut ranks =
         credentials::find().map_err(|error| Error::Backend(format!("cannot list processes: {error}")))?;
     ranks.retain(|(own, _)| pid.is_none_or(|pid| pid == *own));
@@ -124,38 +138,87 @@ pub fn status(pid: Option<u32>) -> Result<String> {
              init_process_group"
         )));
     }
-    Ok(ranks.iter().map(|(pid, config)| describe(*pid, config)).collect::<Vec<_>>().join("\n\n"))
+    let (texts, jobs): (Vec<_>, Vec<_>) =
+        ranks.iter().map(|(pid, config)| describe(*pid, config, with_stacks)).unzip();
+    Ok(Status { text: printable(&texts.join("\n\n")), json: json!({"format": FORMAT, "jobs": jobs}) })
 }
 
-fn describe(pid: u32, config: &Config) -> String {
+type Answers<T> = Vec<(Vec<WorldRank>, T)>;
+
+fn ask<T: DeserializeOwned>(config: &Config, question: &Question) -> io::Result<(Answers<T>, Inspection)> {
+    let mut found = inspect(config, &postcard::to_stdvec(question).unwrap_or_default(), WAIT)?;
+    let answers = std::mem::take(&mut found.survey.answers).into_iter();
+    Ok((
+        answers.filter_map(|(ranks, bytes)| Some((ranks, postcard::from_bytes(&bytes).ok()?))).collect(),
+        found,
+    ))
+}
+
+fn stacks(config: &Config) -> Stacks {
+    let (start, question, mut stacks) =
+        (Instant::now(), Question::Stack { request: now_us() }, Stacks::default());
+    while let Ok((answers, _)) = ask::<Option<String>>(config, &question) {
+        if answers.iter().all(|(_, text)| text.is_some()) || start.elapsed() > 2 * WAIT {
+            for (ranks, text) in answers {
+                stacks.add(ranks.iter().map(|rank| rank.0), text.unwrap_or("gave no stack in time".into()));
+            }
+            break;
+        }
+        std::thread::sleep(WAIT / 20);
+    }
+    stacks
+}
+
+fn describe(pid: u32, config: &Config, with_stacks: bool) -> (String, Value) {
     let (size, rank) = (config.peers.len(), config.rank);
     let hosts = config.peers.iter().map(|peer| peer.host).collect::<BTreeSet<_>>().len();
     let count = |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let title =
         format!("Job of {} on {} (rank {rank} is process {pid})", count(size, "rank"), count(hosts, "host"));
-    let found = match inspect(config, &postcard::to_stdvec(&Question::Position).unwrap_or_default(), WAIT) {
+    let mut json = json!({"world_size": size, "hosts": hosts, "rank": rank, "pid": pid, "stragglers": []});
+    let (answers, found) = match ask::<Position>(config, &Question::Position) {
         Ok(found) => found,
-        Err(error) => return format!("{title}\nIt cannot be asked: {error}"),
+        Err(error) => {
+            json["error"] = error.to_string().into();
+            return (format!("{title}\nIt cannot be asked: {error}"), json);
+        }
     };
-    let answers: Vec<(Vec<WorldRank>, Position)> = (found.survey.answers.into_iter())
-        .filter_map(|(ranks, bytes)| Some((ranks, postcard::from_bytes(&bytes).ok()?)))
-        .collect();
     let fate = |clean| if clean { "has left the job" } else { "was lost" };
-    let rows = (answers.iter().flat_map(|(ranks, position)| each(ranks, &position.text)))
+    let rows: BTreeMap<_, _> = (answers.iter().flat_map(|(ranks, position)| each(ranks, &position.text)))
         .chain(each(&found.survey.silent, SILENT))
         .chain(each(&found.survey.unreachable, "could not be asked in time"))
-        .chain(found.gone.iter().map(|&(rank, clean)| (rank, fate(clean).into())));
-    format!("{title}{}\n{}", whole_table(rows), verdict(&answers, &found.survey.silent))
+        .chain(found.gone.iter().map(|&(rank, clean)| (rank, fate(clean).into())))
+        .collect();
+    let (verdict, holders) = verdict(&answers, &found.survey.silent);
+    let paces =
+        stragglers::paces(ask(config, &Question::Pace).map(|(answers, _)| answers).unwrap_or_default());
+    json["ranks"] = rows.iter().map(|(rank, state)| json!({"rank": rank, "state": state})).collect();
+    json["longest_wait_seconds"] =
+        json!(answers.iter().filter_map(|(_, at)| Some(at.wait.as_ref()?.seconds)).max());
+    json["held_up_by"] = json!(holders);
+    json["stragglers"] = json!(paces.stragglers());
+
+    let mut lines = vec![title + &whole_table(rows)];
+    lines.extend(stragglers::verdict(&paces));
+    lines.push(verdict);
+    if with_stacks {
+        let stacks = stacks(config);
+        lines.push(format!("Stacks:\n{stacks}"));
+        json["stacks"] =
+            stacks.groups().iter().map(|(ranks, text)| json!({"ranks": ranks, "text": text})).collect();
+    }
+    (lines.join("\n"), json)
 }
 
-fn verdict(answers: &[(Vec<WorldRank>, Position)], silent: &[WorldRank]) -> String {
+/// It also gives the ranks that hold the rest up.
+fn verdict(answers: &[(Vec<WorldRank>, Position)], silent: &[WorldRank]) -> (String, Vec<WorldRank>) {
     let positions: BTreeMap<WorldRank, &Position> = answers
         .iter()
         .flat_map(|(ranks, position)| ranks.iter().map(move |&rank| (rank, position)))
         .collect();
     let waits: Vec<&Wait> = answers.iter().filter_map(|(_, position)| position.long_wait()).collect();
     let Some(longest) = waits.iter().map(|wait| wait.seconds).max() else {
-        return format!("No rank has waited for {HELD_UP_AFTER_S} s or more.");
+        return (format!("No rank has waited for {HELD_UP_AFTER_S} s or more."), Vec::new());
     };
     let mut late = BTreeSet::new();
     for call in waits.iter().filter_map(|wait| wait.collective.as_ref()).collect::<BTreeSet<_>>() {
@@ -176,9 +239,10 @@ fn verdict(answers: &[(Vec<WorldRank>, Position)], silent: &[WorldRank]) -> Stri
         holders.extend(positions.keys().copied().filter(is_free).filter(is_needed));
     }
     let wait = format!("The longest wait is {longest} s.");
-    match (holders.is_empty(), late.is_empty()) {
-        (false, _) => format!("{wait} The rest are held up by {}.", name_ranks(holders)),
+    let text = match (holders.is_empty(), late.is_empty()) {
+        (false, _) => format!("{wait} The rest are held up by {}.", name_ranks(holders.iter().copied())),
         (true, false) => format!("{wait} The ranks that are late, {}, are in other calls.", name_ranks(late)),
         (true, true) => format!("{wait} No rank is missing from a collective."),
-    }
+    };
+    (text, holders)
 }

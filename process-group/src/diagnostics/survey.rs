@@ -31,6 +31,12 @@ pub(crate) enum Question {
     GraphLine { fingerprint: [u8; 32], index: usize },
     /// Answered with a [`Position`](super::status::Position).
     Position,
+    /// Answered with the rank's [histories](crate::policy::pace::History).
+    Pace,
+    /// Answered with the rank's stack, or with none until it is taken. The asker asks again with the same number.
+    Stack { request: u64 },
+    /// Holds the rank's `should_stop`, and is answered with its [`Standing`](crate::policy::stop::Standing).
+    Stop,
 }
 
 /// A rank's answer about one call. It holds no times, so that equal answers merge on their way.

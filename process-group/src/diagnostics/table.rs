@@ -49,3 +49,8 @@ pub(crate) fn odd_ranks(mut sides: Vec<Vec<WorldRank>>) -> Vec<WorldRank> {
     }
     sides.concat()
 }
+
+/// Group names and paths are the user's text, and must not steer a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}

@@ -3,6 +3,9 @@
 pub mod clearance;
 pub mod deadlines;
 pub mod health;
+pub mod pace;
 pub mod routes;
+pub mod sampling;
 #[cfg(test)]
 mod simulation;
+pub mod stop;

@@ -12,6 +12,7 @@ pub mod monitor;
 pub mod pending;
 pub mod prepared;
 pub mod result_cell;
+pub mod stop;
 pub mod wait;
 pub mod work;
 pub mod world;

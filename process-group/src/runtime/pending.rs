@@ -16,6 +16,7 @@ use crate::runtime::wait::{AFTER_EXIT, Awaiting, HEARSAY, check_descriptors, hun
 use crate::state::communicator::Communicator;
 use crate::state::extensions::Extension;
 use crate::state::loss::{frozen_members, lost};
+use crate::state::recorder::now_us;
 use crate::state::started::Started;
 use crate::state::world::WorldCore;
 
@@ -225,10 +226,15 @@ impl Pending {
             .or(self.ring.as_ref().map(|started| started.timeout))
             .unwrap_or(group.identity.shared.timeout_with(self.extension));
         let (start, mut progress, mut blocked) = (Instant::now(), Progress::new(world), None);
+        let start_us = now_us();
         loop {
             if let Some(receipt) = self.receipt.get(TICK.min(timeout)) {
                 if !self.sending && self.ring.is_none() {
                     group.identity.shared.extensions.end(self.extension);
+                }
+                if self.ring.is_none() {
+                    let distance = self.peer.map_or(0, |peer| i64::from(peer.0) - i64::from(world.rank.0));
+                    world.recorder.note_message_wait(start_us, distance);
                 }
                 return self.conclude(receipt);
             }

@@ -14,15 +14,15 @@ use tpu_dist_fabric::{Endpoint, Join, Stall, Store, TICK};
 use tpu_dist_settings::{Env, vars};
 
 use crate::backoff::pause;
-use crate::diagnostics::credentials;
 use crate::diagnostics::observer::Observer;
+use crate::diagnostics::{credentials, supervision};
 use crate::error::{Error, Failure, Result};
 use crate::runtime::group::Group;
 use crate::runtime::{board, monitor};
 use crate::settings::{Settings, TransferSizes, stuck_exit, warn_of_unknown_names};
-use crate::state::recorder;
 use crate::state::started::Started;
 use crate::state::world::{LAUNCHED, WorldCore};
+use crate::state::{recorder, supervisor};
 
 /// How long a rank that leaves waits for its last messages to be heard.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -72,6 +72,7 @@ fn leave(world: &Arc<WorldCore>) {
         return;
     }
     world.credentials.lock().take();
+    supervisor::send_pulse();
     world.close_communicators(&world.communicators());
     // A transfer that has begun cannot be taken back, and its sender needs this rank's mailbox to go on.
     let (start, may_come) =
@@ -148,6 +149,7 @@ impl World {
     ) -> std::result::Result<Self, Failure> {
         let failed = |error: &dyn std::fmt::Display| Error::Backend(format!("cannot join the job: {error}"));
         let (rank, size, start) = (join.rank, join.size, Instant::now());
+        supervisor::note_joining();
         if rank.0 == 0 {
             warn_of_unknown_names(&*settings.frontend);
         }
@@ -226,6 +228,7 @@ impl World {
         let (observer, memory) = (Observer(Arc::downgrade(&world.0)), board::memory(&world.0.endpoint, size));
         let control = control::ControlPlane::start_sharing(listener, config, Arc::new(observer), memory);
         let _ = world.0.control.set(control.map_err(|error| failed(&error))?);
+        supervision::add_world(&world.0);
         tracing::info!(%rank, size, "joined the job in {:?}", start.elapsed());
         Ok(world)
     }

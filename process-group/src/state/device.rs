@@ -8,6 +8,7 @@ use tpu_dist_collectives::ReplicaGroups;
 use tpu_dist_compile_handshake::Listings;
 
 use crate::error::{Error, Failure};
+use crate::policy::sampling::Sampler;
 use crate::state::launches::Launches;
 use crate::state::wiring::Wiring;
 
@@ -23,6 +24,7 @@ pub(crate) struct DeviceState {
     pub unmet: AtomicU64,
     pub listings: Listings,
     pub launches: Launches,
+    pub sampler: Mutex<Sampler>,
     /// Held from an offer to its launch.
     pub order: Mutex<()>,
     /// Whether every rank's core has transfers.

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::policy::deadlines::{Deadlines, Launch};
 use crate::state::communicator::Communicator;
 use crate::state::extensions::Extension;
+use crate::state::supervisor;
 
 /// A test, which does not wait, of whether some work on the device has finished. It fails if that work did.
 pub(crate) type Event = Arc<dyn Fn() -> Result<bool> + Send + Sync>;
@@ -45,6 +46,7 @@ impl Launches {
                 Ok(true) => {
                     launch.call.group.identity.shared.extensions.end(launch.call.extension);
                     self.deadlines().handle_finished(launch.number, Instant::now());
+                    supervisor::note_end();
                 }
                 Ok(false) => {
                     self.deadlines().handle_unfinished(asked);

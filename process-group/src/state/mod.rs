@@ -10,6 +10,7 @@ pub mod queue;
 pub mod recorder;
 pub mod started;
 pub mod stats;
+pub mod supervisor;
 pub mod wiring;
 pub mod world;
 pub mod writer;

@@ -13,8 +13,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
 
-use crate::call::Checked;
+use crate::call::{Checked, digest};
+use crate::policy::pace::{History, Pace};
 use crate::state::identity::Identity;
+use crate::state::stats::Timer;
+use crate::state::supervisor;
 
 /// The version of the saved form.
 pub(crate) const FORMAT: u32 = 1;
@@ -42,6 +45,13 @@ pub(crate) enum What {
 }
 
 impl What {
+    pub fn digest(&self) -> u128 {
+        match self {
+            Self::Collective(checked) => checked.digest,
+            Self::Other { digest, .. } => *digest,
+        }
+    }
+
     /// The same, in a size that does not grow with the group.
     fn compact(self) -> Self {
         let Self::Collective(checked) = &self else { return self };
@@ -91,9 +101,11 @@ struct Entry {
     route: Route,
     started_us: u64,
     ended_us: Option<u64>,
+    ready_us: Option<u64>,
+    finished_us: Option<u64>,
 }
 
-/// One call, as it is saved and as it is told to other ranks.
+/// One call, as it is saved.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Line {
     /// The same on all members.
@@ -111,6 +123,12 @@ pub(crate) struct Line {
     pub started_us: u64,
     /// When it finished on the host route, or was launched on the device route.
     pub ended_us: Option<u64>,
+    /// When the device came to it, if it was timed or staged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_us: Option<u64>,
+    /// When the device finished it, if it was timed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finished_us: Option<u64>,
 }
 
 impl Line {
@@ -147,6 +165,9 @@ pub(crate) struct Header {
     /// tpurun has left out older calls, and groups that another record of the host lists.
     #[serde(default, skip_serializing)]
     pub excerpt: bool,
+    /// How much the rank has been waiting. Older records lack it.
+    #[serde(default)]
+    pub pace: Vec<History>,
     /// The members of each group that the calls name.
     pub groups: BTreeMap<String, Vec<WorldRank>>,
 }
@@ -183,20 +204,22 @@ impl Entry {
     }
 
     fn line_in(&self, group: String) -> Line {
-        let (call, site, digest) = match &self.what {
-            What::Collective(checked) => (checked.to_string(), &checked.call.site, checked.digest),
-            What::Other { text, site, digest } => (text.to_string(), site, *digest),
+        let (call, site) = match &self.what {
+            What::Collective(checked) => (checked.to_string(), &checked.call.site),
+            What::Other { text, site, .. } => (text.to_string(), site),
         };
         Line {
             group_id: format!("{:032x}", self.group.key),
             group,
             number: self.number,
             call,
-            digest: format!("{digest:032x}"),
+            digest: format!("{:032x}", self.what.digest()),
             site: site.to_string(),
             route: self.route,
             started_us: self.started_us,
             ended_us: self.ended_us,
+            ready_us: self.ready_us,
+            finished_us: self.finished_us,
         }
     }
 }
@@ -214,19 +237,31 @@ impl Mark {
 struct Ring {
     entries: VecDeque<Entry>,
     dropped: usize,
+    pace: Pace,
+}
+
+impl Ring {
+    fn entry(&mut self, mark: Mark) -> Option<&mut Entry> {
+        self.entries.get_mut(mark.0.checked_sub(self.dropped)?)
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Recorder {
     ring: Mutex<Ring>,
     saving: Mutex<()>,
+    failure: Mutex<Option<String>>,
 }
 
 impl Recorder {
     pub fn start(&self, group: &Arc<Identity>, number: Option<u64>, what: What, route: Route) -> Mark {
         let what = what.compact();
-        let entry = Entry { group: group.clone(), number, what, route, started_us: now_us(), ended_us: None };
+        let (group, started_us, [ended_us, ready_us, finished_us]) = (group.clone(), now_us(), [None; 3]);
+        let entry = Entry { group, number, what, route, started_us, ended_us, ready_us, finished_us };
+        supervisor::note_call();
         let mut ring = self.ring.lock();
+        ring.pace.handle_call(started_us);
+        ring.pace.handle_kind(entry.what.digest() as u64);
         if ring.entries.len() == CAPACITY {
             ring.entries.pop_front();
             ring.dropped += 1;
@@ -236,10 +271,60 @@ impl Recorder {
     }
 
     pub fn end(&self, mark: Mark, route: Route) {
-        let mut ring = self.ring.lock();
-        if let Some(entry) = mark.0.checked_sub(ring.dropped).and_then(|index| ring.entries.get_mut(index)) {
+        supervisor::note_end();
+        if let Some(entry) = self.ring.lock().entry(mark) {
             (entry.route, entry.ended_us) = (route, Some(now_us()));
         }
+    }
+
+    /// The same for a collective that has lasted until now, and not only until its launch.
+    pub fn finish(&self, mark: Mark, route: Route) {
+        supervisor::note_end();
+        let (now_us, mut ring) = (now_us(), self.ring.lock());
+        let Some(entry) = ring.entry(mark) else { return };
+        (entry.route, entry.ended_us) = (route, Some(now_us));
+        let from_us = entry.ready_us.unwrap_or(entry.started_us);
+        Timer::Host.add(ring.pace.handle_wait(from_us, now_us, 1));
+    }
+
+    /// Notes that a call's inputs have come off the device, for which it has been waiting since `from_us`.
+    pub fn note_staged(&self, mark: Mark, from_us: u64) {
+        let (now_us, mut ring) = (now_us(), self.ring.lock());
+        let Some(entry) = ring.entry(mark) else { return };
+        entry.ready_us = Some(now_us);
+        // Until then it waited for its vote.
+        let started_us = entry.started_us;
+        Timer::Host.add(ring.pace.handle_wait(started_us, from_us, 1));
+        ring.pace.handle_compute(from_us, now_us, 1);
+        Timer::Staging.add(now_us.saturating_sub(from_us));
+    }
+
+    /// Notes the times of a launch that stands for `weight` of its kind.
+    pub fn time(&self, mark: Mark, [called_us, ready_us, finished_us]: [u64; 3], weight: u64) {
+        let mut ring = self.ring.lock();
+        if let Some(entry) = ring.entry(mark) {
+            (entry.ready_us, entry.finished_us) = (Some(ready_us), Some(finished_us));
+        }
+        ring.pace.handle_compute(called_us, ready_us, weight);
+        Timer::Device.add(ring.pace.handle_wait(ready_us, finished_us, weight));
+    }
+
+    /// Notes a wait for a message that began at `from_us`. `distance` is from this rank to the other end.
+    pub fn note_message_wait(&self, from_us: u64, distance: i64) {
+        let mut ring = self.ring.lock();
+        ring.pace.handle_kind(digest(distance) as u64);
+        Timer::Messages.add(ring.pace.handle_wait(from_us, now_us(), 1));
+    }
+
+    /// The failure for a record: this one, or else the last. A record that tpurun asks for must not erase it.
+    pub fn keep_failure(&self, failure: Option<String>) -> Option<String> {
+        let mut kept = self.failure.lock();
+        *kept = failure.or(kept.take());
+        kept.clone()
+    }
+
+    pub fn pace(&self) -> Vec<History> {
+        self.ring.lock().pace.histories()
     }
 
     /// Takes back the newest entry, if it is this one.
@@ -305,6 +390,7 @@ impl Recorder {
             at_fault,
             calls,
             excerpt: false,
+            pace: self.pace(),
             groups,
         };
         let mut text = serde_json::to_vec(&header)?;

@@ -91,7 +91,7 @@ impl Started {
 
     /// Notes that the call has finished, in a way that needed no launch of its own to be watched.
     pub fn finish(&self, route: Route) {
-        self.world.recorder.end(self.mark, route);
+        self.world.recorder.finish(self.mark, route);
         self.group.identity.shared.extensions.end(self.extension);
     }
 

@@ -40,6 +40,32 @@ impl Counter {
     }
 }
 
+/// Where a rank's time has gone. Times that overlap count once.
+#[derive(Clone, Copy)]
+pub(crate) enum Timer {
+    Host,
+    Device,
+    Messages,
+    Staging,
+}
+
+const TIMER_NAMES: [&str; 4] = ["host_seconds", "device_seconds", "message_seconds", "staging_seconds"];
+static MICROSECONDS: [AtomicU64; TIMER_NAMES.len()] = [const { AtomicU64::new(0) }; TIMER_NAMES.len()];
+
+impl Timer {
+    pub fn add(self, microseconds: u64) {
+        MICROSECONDS[self as usize].fetch_add(microseconds, Ordering::Relaxed);
+    }
+}
+
+/// Every time, by name and in seconds, since the process started.
+pub fn times() -> Vec<(&'static str, f64)> {
+    TIMER_NAMES
+        .into_iter()
+        .zip(MICROSECONDS.iter().map(|time| time.load(Ordering::Relaxed) as f64 / 1e6))
+        .collect()
+}
+
 /// Counts bytes of device buffers that have been copied to or from host memory.
 pub fn count_staged(bytes: u64) {
     Counter::StagedBytes.add(bytes);

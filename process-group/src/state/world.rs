@@ -16,6 +16,7 @@ use crate::call::digest;
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Departure, Health, Scope};
 use crate::policy::routes::Rules;
+use crate::policy::stop::Stop;
 use crate::settings::Settings;
 use crate::state::communicator::{Communicator, Turn};
 use crate::state::device::DeviceState;
@@ -39,6 +40,30 @@ pub(crate) struct Blocked {
     pub text: String,
 }
 
+/// What a rank announces to others.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum News {
+    Failure(Scope, Failure),
+    /// The call of `should_stop` at which all ranks stop.
+    StopAt(u64),
+}
+
+impl News {
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+}
+
+/// What `should_stop` keeps.
+#[derive(Default)]
+pub(crate) struct Stopping {
+    pub stop: Mutex<Stop>,
+    /// The ranks that have kept this one from settling it.
+    pub silent: Mutex<Vec<WorldRank>>,
+    /// The thread that settles it.
+    pub watcher: Mutex<Option<std::thread::Thread>>,
+}
+
 pub(crate) struct WorldCore {
     pub rank: WorldRank,
     pub size: u32,
@@ -52,6 +77,7 @@ pub(crate) struct WorldCore {
     /// The other end of each message that a thread has been waiting for a while, unless any rank will do.
     pub awaited: Mutex<Vec<Option<WorldRank>>>,
     pub health: Mutex<Health>,
+    pub stopping: Stopping,
     pub writer: Arc<Writer>,
     pub owner: Owner,
     pub closed: AtomicBool,
@@ -81,6 +107,7 @@ impl WorldCore {
             blocked: Mutex::default(),
             awaited: Mutex::default(),
             health: Mutex::default(),
+            stopping: Stopping::default(),
             writer: Arc::default(),
             any_vanished: AtomicBool::new(false),
             owner: Owner::current(),
@@ -258,7 +285,7 @@ impl WorldCore {
         }
         if is_news && self.health.lock().handle_own_failure(failure) {
             tracing::error!("{failure}");
-            self.save_later(failure.to_string());
+            self.save_later(Some(failure.to_string()));
         }
         is_news
     }
@@ -281,7 +308,7 @@ impl WorldCore {
     }
 
     fn send(&self, scope: &Scope, failure: &Failure) {
-        let Ok(payload) = postcard::to_stdvec(&(scope, failure)) else { return };
+        let payload = News::Failure(scope.clone(), failure.clone()).encode();
         // Many ranks may find the same failure, and a group or the device route fails only once.
         let known =
             || scope.groups.iter().find_map(|&key| Some(self.find_group(key)?.identity.members.clone()));
@@ -304,9 +331,9 @@ impl WorldCore {
     }
 
     /// Has the writer's thread save the flight record.
-    pub fn save_later(self: &Arc<Self>, failure: String) {
-        let world = self.clone();
-        self.writer.request(Box::new(move || world.save(None, Some(failure))));
+    pub fn save_later(self: &Arc<Self>, failure: Option<String>) {
+        let (world, failure) = (self.clone(), self.recorder.keep_failure(failure));
+        self.writer.request(Box::new(move || world.save(None, failure)));
     }
 
     pub fn save(&self, folder: Option<&Path>, failure: Option<String>) -> Result<PathBuf> {
@@ -325,7 +352,7 @@ impl WorldCore {
             &attempt,
             self.rank,
             self.size,
-            failure,
+            self.recorder.keep_failure(failure),
             at_fault.unwrap_or_default(),
         );
         saved.map_err(|error| {

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tpu_dist._core import deferred, events, offload, seams, witnesses
+from tpu_dist._core import deferred, device_spans, events, offload, seams, stopwatch, witnesses
 from tpu_dist._errors import DistBackendError
 from tpu_dist._native import Runner, lower_copy
 from tpu_dist._regions import guard, open_in, state
@@ -141,6 +141,7 @@ def finish() -> None:
     if not _finished and seams.device_ops._is_initialized() and not seams.device_ops._is_in_bad_fork():
         events.end()
         witnesses.end()
+        stopwatch.end()
     _finished = True
 
 
@@ -208,6 +209,25 @@ class Executor:
             return event.query()
 
         return has_finished
+
+    @functools.cached_property
+    def _marker(self) -> tuple[Program, torch.Tensor]:
+        return copier(torch.int32, torch.Size([1])), self.upload("int32", [1], bytes(4))
+
+    def notify(self, is_after: bool, has_witness: bool, name: str | None, action: Callable[[], None]) -> None:
+        """A region's collectives are not timed, and a launch would cut it."""
+        # If the device has failed, or Python refuses a thread as it exits, the call is only not timed.
+        with guard, contextlib.suppress(RuntimeError):
+            if open_in or _finished:
+                return
+            if has_witness:
+                result = self.witnesses.newest()
+            else:
+                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                    program, operand = self._marker
+                    (result,) = program.launch([operand])
+            ends = [device_spans.begin(name, is_after)] if name and device_spans.are_wanted() else []
+            stopwatch.when_ready(result, action, *ends)
 
     def refuse_tracing(self, name: str) -> None:
         if self.get_mode() == self.tracing_mode:

@@ -60,6 +60,11 @@ class Witnesses:
     def _added(self) -> int:
         return self._finished + len(self._pending)
 
+    def newest(self) -> torch.Tensor | None:
+        """The last launch's witness, unless that is known to have finished."""
+        with self._changed:
+            return self._pending[-1] if self._pending else None
+
     def query(self, number: int, is_awaited: bool) -> tuple[bool, int]:
         """Whether this launch has finished, and how many have succeeded. It raises if this one has failed."""
         with self._changed:

@@ -569,6 +569,13 @@ TABLE = (
         "_patches.gradients:ignore_own_reads_of_grad",
     ),
     Patch(
+        "the profiler's stop",
+        "It would come before the device has finished the last collectives, whose spans are still open",
+        _TORCH,
+        FIRST_TPU_GROUP,
+        "_core.device_spans:end_with_the_profile",
+    ),
+    Patch(
         "DDP's logger, until its one warning has come",
         "Every rank would warn that it has no timer for this device",
         _TORCH,

@@ -18,8 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pid", type=process_id, help="a rank's process; by default, every job on this machine is shown"
     )
+    parser.add_argument("--stacks", action="store_true", help="show the ranks' Python stacks too")
+    parser.add_argument("--json", action="store_true", help="print for programs")
 
 
 def run(args: argparse.Namespace) -> int:
-    print(_native.status(args.pid))
+    print(_native.status(args.pid, args.stacks, args.json))
     return 0

@@ -62,6 +62,7 @@ pub(super) struct Finding {
 pub(super) struct Lateness {
     pub calls: usize,
     pub total_us: u64,
+    pub longest_us: u64,
     spans: Vec<Range<u64>>,
 }
 
@@ -151,6 +152,7 @@ impl Comparison {
             let (Some(before), (last, rank)) = (call.next_to_last_us, call.last) else { continue };
             let lateness = self.lateness.entry(rank).or_default();
             lateness.calls += 1;
+            lateness.longest_us = lateness.longest_us.max(last - before);
             lateness.spans.push(before..last);
             self.shared_calls += 1;
             self.spans += 1;
