@@ -56,4 +56,5 @@ pub use runtime::stop::{should_stop_alone, take_notice};
 pub use runtime::work::Work;
 pub use runtime::world::{World, drain_or_exit};
 pub use settings::{FormChoice, Frontend, Handshake, Settings, Subgroups, TransferSizes};
+pub use state::idle::Idle;
 pub use state::stats::{count_staged, stats, times};

@@ -6,6 +6,7 @@ mod errors;
 mod fast_path;
 mod frontend;
 mod group;
+mod idle;
 mod joining;
 mod launch;
 mod mesh;
@@ -113,6 +114,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(transfers::end_transfers, module)?)?;
     module.add_function(wrap_pyfunction!(transfers::lower_copy, module)?)?;
     module.add_class::<scalars::ScalarCache>()?;
+    module.add_class::<idle::Idle>()?;
     module.add_class::<world::World>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<runner::Runner>()?;

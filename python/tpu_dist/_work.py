@@ -210,7 +210,8 @@ def wait_at_synchronize() -> None:
             steps = list(_callbacks.unfinished)
             _callbacks.wait_for(step for step in steps if not all(on_cpu for _, on_cpu in step.orders))
         _backlog.finish_on_tpu()
-        original(*args, **kwargs)
+        with _native.Idle():
+            original(*args, **kwargs)
 
     from tpu_dist._core import seams
 

@@ -26,8 +26,9 @@ use crate::runtime::prepared::Prepared;
 use crate::runtime::wait::USES_DEVICE;
 use crate::runtime::work::Work;
 use crate::settings::TransferSizes;
+use crate::state::clock::now_us;
 use crate::state::communicator::Turn;
-use crate::state::recorder::{Route, now_us};
+use crate::state::recorder::Route;
 use crate::state::started::Started;
 use crate::state::stats::Counter;
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use crate::device::executor::{Executor, Moment};
 use crate::error::Result;
 use crate::policy::sampling::Sample;
-use crate::state::recorder::now_us;
+use crate::state::clock::now_us;
 use crate::state::started::Started;
 use crate::state::world::WorldCore;
 

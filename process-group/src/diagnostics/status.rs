@@ -16,7 +16,7 @@ use crate::diagnostics::survey::Question;
 use crate::diagnostics::table::{SILENT, each, printable, whole_table};
 use crate::diagnostics::{credentials, stragglers};
 use crate::error::{Error, Result};
-use crate::state::recorder::now_us;
+use crate::state::clock::now_us;
 use crate::state::world::WorldCore;
 
 /// The version of the status as JSON.

@@ -2,6 +2,9 @@
 //!
 //! A rank needs only its own clock for this, and nothing tells it where a step begins. So it looks back over 16, 32,
 //! 64 and more calls, and cuts each *history* into 16 parts. A pause falls into one part; a straggler shows in nearly all.
+//!
+//! Waiting is not yet a cost. A rank that once fell half a step behind stays there, and the others' collectives wait for
+//! it while their hosts prepare the next step. Only time in which the host is idle too could be saved.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -21,6 +24,10 @@ const LONGEST_US: u64 = 3_600_000_000;
 const LEAST_COST: f32 = 0.08;
 /// By how much it must have waited less in all parts but the pauses.
 const MARGIN: f32 = 0.03;
+/// A device that is this busy sets the pace, whatever its host does.
+const NEVER_IDLE: f32 = 0.9;
+/// Ranks that nothing holds back are known by making their calls in this much less time.
+const RUNNING_AHEAD: f32 = 0.15;
 
 /// A rank's totals at the start of a call.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +35,7 @@ struct Totals {
     at_us: u64,
     waited_us: u64,
     computed_us: u64,
+    idle_us: u64,
     /// A bit for each kind of call since the totals before these.
     kinds: u64,
 }
@@ -61,6 +69,10 @@ pub struct History {
     waited: [f32; 3],
     /// The median for which its device was behind its host.
     computed: f32,
+    /// The median for which its host waited, for the device or for other ranks.
+    idle: f32,
+    /// The length of the parts together, but for pauses.
+    seconds: f32,
 }
 
 /// What makes a rank late.
@@ -82,8 +94,16 @@ pub struct Straggler {
     pub calls: u64,
 }
 
+impl History {
+    /// The share of its time that the rank would save if nobody were late.
+    fn spare(&self) -> f32 {
+        self.waited[1].min(self.idle)
+    }
+}
+
 impl Pace {
-    pub fn handle_call(&mut self, now_us: u64) {
+    /// `idle_us` is how long the host has waited so far.
+    pub fn handle_call(&mut self, now_us: u64, idle_us: u64) {
         let (waited_us, computed_us) = (self.waited_us, self.computed_us);
         let mut kinds = 0;
         for level in self.levels.iter_mut().take(self.calls.trailing_zeros() as usize + 1) {
@@ -91,7 +111,7 @@ impl Pace {
             if level.totals.len() > PARTS {
                 level.totals.pop_front();
             }
-            level.totals.push_back(Totals { at_us: now_us, waited_us, computed_us, kinds });
+            level.totals.push_back(Totals { at_us: now_us, waited_us, computed_us, idle_us, kinds });
         }
         if let Some(next) = self.levels.get_mut(self.calls.trailing_zeros() as usize + 1) {
             next.kinds |= kinds;
@@ -133,7 +153,7 @@ impl Pace {
                 let mut parts: [f32; PARTS] = std::array::from_fn(|part| {
                     let (from, to) = (&totals[part], &totals[part + 1]);
                     let length = to.at_us.saturating_sub(from.at_us).max(1);
-                    ((spent(to) - spent(from)) as f32 / length as f32).min(1.0)
+                    (spent(to).saturating_sub(spent(from)) as f32 / length as f32).min(1.0)
                 });
                 parts.sort_unstable_by(f32::total_cmp);
                 parts
@@ -146,6 +166,8 @@ impl Pace {
                     kinds: totals.iter().skip(1).fold(0, |kinds, totals| kinds | totals.kinds),
                     waited: [PAUSES, PARTS / 2, PARTS - 1 - PAUSES].map(|place| waited[place]),
                     computed: shares(|totals| totals.computed_us)[PARTS / 2],
+                    idle: shares(|totals| totals.idle_us)[PARTS / 2],
+                    seconds: lengths[..PARTS - PAUSES].iter().sum::<u64>() as f32 / 1e6,
                 });
             }
         }
@@ -180,10 +202,17 @@ impl Paces {
             };
             let (least, median) = (usual(|peer| peer.waited[0]), usual(|peer| peer.waited[1]));
             let computed = -usual(|peer| -peer.computed);
+            let (spare, seconds) = (usual(History::spare), -usual(|peer| -peer.seconds));
             for &(rank, own) in peers {
-                let cost = median - own.waited[1];
+                let lateness = median - own.waited[1];
+                let cost = match 1.0 - seconds / own.seconds {
+                    _ if own.computed + own.waited[1] >= NEVER_IDLE => lateness,
+                    lead if lead >= RUNNING_AHEAD => lead.max(spare - own.spare()),
+                    _ => spare - own.spare(),
+                };
                 if cost >= LEAST_COST && least - own.waited[2] >= MARGIN {
-                    let slow = if own.computed - computed > cost / 2.0 { Slow::Device } else { Slow::Host };
+                    let slow =
+                        if own.computed - computed > lateness / 2.0 { Slow::Device } else { Slow::Host };
                     found.insert(rank, Straggler { rank, slow, cost, calls: own.calls });
                 }
             }
@@ -201,12 +230,14 @@ mod tests {
     /// Ranks that meet `calls` times in a step. `work` gives a rank's host and device time before a step's first call.
     fn run(ranks: u32, steps: u64, calls: u64, mut work: impl FnMut(u32, u64) -> (u64, u64)) -> Paces {
         let (mut paces, mut now): (Vec<_>, _) = ((0..ranks).map(|_| Pace::default()).collect(), 0);
+        let mut idle = vec![0; ranks as usize];
         for (step, call) in (0..steps).flat_map(|step| (0..calls).map(move |call| (step, call))) {
             let times: Vec<_> =
                 (0..ranks).map(|rank| if call == 0 { work(rank, step) } else { (100, 0) }).collect();
             let end = now + times.iter().map(|(host, device)| host + device).max().unwrap() + 50;
-            for (pace, (host, device)) in paces.iter_mut().zip(times) {
-                pace.handle_call(now + host);
+            for ((pace, idle), (host, device)) in paces.iter_mut().zip(&mut idle).zip(times) {
+                pace.handle_call(now + host, *idle);
+                *idle += end - now - host;
                 pace.handle_kind(call);
                 pace.handle_compute(now + host, now + host + device, 1);
                 pace.handle_wait(now + host + device, end, 1);
@@ -265,6 +296,27 @@ mod tests {
             stages.add(*rank, &[History { kinds: rank.0.into(), ..*history }]);
         }
         assert_eq!((named(&paces).len(), named(&stages).len(), stages.can_tell()), (1, 0, false));
+    }
+
+    /// Rank 0 starts a collective every 100 ms and never reads its result. Rank 1 is `behind` it.
+    fn unread(behind: impl Fn(u64) -> u64) -> Paces {
+        let (mut paces, mut all) = ([Pace::default(), Pace::default()], Paces::default());
+        for step in 0..50 {
+            let calls = [100_000 * step, 100_000 * step + behind(step)];
+            for (pace, call) in paces.iter_mut().zip(calls) {
+                pace.handle_call(call, 0);
+                pace.handle_wait(call, calls[1] + 50, 1);
+            }
+        }
+        (0..).zip(&paces).for_each(|(rank, pace)| all.add(WorldRank(rank), &pace.histories()));
+        all
+    }
+
+    #[test]
+    fn a_rank_that_stays_behind_costs_nothing_and_one_that_falls_behind_does() {
+        assert_eq!(named(&unread(|_| 60_000)), []);
+        let [Straggler { rank, cost, .. }] = unread(|step| 30_000 * step).stragglers()[..] else { panic!() };
+        assert!(rank.0 == 1 && (cost - 0.3 / 1.3).abs() < 0.01, "{cost}");
     }
 
     #[test]

@@ -6,6 +6,7 @@ use crate::backoff::pause;
 use crate::error::{Error, Result};
 use crate::runtime::monitor;
 use crate::runtime::wait::AFTER_EXIT;
+use crate::state::idle::Idle;
 use crate::state::launches::Event;
 use crate::state::started::Started;
 
@@ -105,6 +106,7 @@ impl Fence {
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
         let (started, group, world) = (&self.started, &self.started.group, &self.started.world);
         let (timeout, start) = (timeout.unwrap_or(started.timeout), Instant::now());
+        let _idle = Idle::begin();
         while !self.is_passed(start) && world.check_device().is_ok() {
             group.check()?;
             if world.settings.frontend.interrupted() {

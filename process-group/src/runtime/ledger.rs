@@ -13,6 +13,7 @@ use crate::error::{Failure, Result};
 use crate::policy::clearance::RingFacts;
 use crate::policy::routes::{Action, Decision, RETIRED};
 use crate::runtime::wait::{AFTER_EXIT, HEARSAY, Waiter};
+use crate::state::idle::Idle;
 use crate::state::loss::lost;
 use crate::state::started::Started;
 use crate::state::stats::Counter;
@@ -147,6 +148,7 @@ impl WorldCore {
     fn propose(self: &Arc<Self>, started: &Started, offer: Offer, proposal: Proposal) -> Result<Verdict> {
         let launch = self.control().launches();
         self.device.offered.store(launch + 1, Ordering::Relaxed);
+        let _idle = Idle::begin();
         if let Some(verdict) = self.control().vote_locally(&offer, proposal) {
             Counter::LocalVerdicts.add(1);
             return Ok(verdict);

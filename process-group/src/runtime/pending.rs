@@ -13,10 +13,11 @@ use crate::error::{Error, Failure, Result};
 use crate::policy::health::Departure;
 use crate::runtime::result_cell::ResultCell;
 use crate::runtime::wait::{AFTER_EXIT, Awaiting, HEARSAY, check_descriptors, hung_up};
+use crate::state::clock::now_us;
 use crate::state::communicator::Communicator;
 use crate::state::extensions::Extension;
+use crate::state::idle::Idle;
 use crate::state::loss::{frozen_members, lost};
-use crate::state::recorder::now_us;
 use crate::state::started::Started;
 use crate::state::world::WorldCore;
 
@@ -226,7 +227,7 @@ impl Pending {
             .or(self.ring.as_ref().map(|started| started.timeout))
             .unwrap_or(group.identity.shared.timeout_with(self.extension));
         let (start, mut progress, mut blocked) = (Instant::now(), Progress::new(world), None);
-        let start_us = now_us();
+        let (start_us, _idle) = (now_us(), Idle::begin());
         loop {
             if let Some(receipt) = self.receipt.get(TICK.min(timeout)) {
                 if !self.sending && self.ring.is_none() {

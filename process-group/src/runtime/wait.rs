@@ -13,6 +13,7 @@ use crate::diagnostics::timeouts;
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::Departure;
 use crate::state::communicator::Communicator;
+use crate::state::idle::Idle;
 use crate::state::loss::{frozen_members, gone_member, lost};
 use crate::state::started::Started;
 use crate::state::world::WorldCore;
@@ -77,15 +78,30 @@ pub(crate) struct Waiter<'a> {
     /// A wait for a verdict is known to the arbiter already.
     is_in_ledger: bool,
     awaiting: Option<Awaiting<'a>>,
+    _idle: Idle,
 }
 
 impl<'a> Waiter<'a> {
     pub fn new(started: &'a Started) -> Self {
-        Self { started, probes: None, published: false, is_in_ledger: false, awaiting: None }
+        Self {
+            started,
+            probes: None,
+            published: false,
+            is_in_ledger: false,
+            awaiting: None,
+            _idle: Idle::begin(),
+        }
     }
 
     pub fn for_verdict(started: &'a Started) -> Self {
-        Self { started, probes: None, published: false, is_in_ledger: true, awaiting: None }
+        Self {
+            started,
+            probes: None,
+            published: false,
+            is_in_ledger: true,
+            awaiting: None,
+            _idle: Idle::begin(),
+        }
     }
 
     /// Fails if the group has, or if the user has interrupted the wait.

@@ -1,9 +1,11 @@
 //! What a rank's threads share: its world, its communicators, its launches and its record of calls.
 
+pub mod clock;
 pub mod communicator;
 pub mod device;
 pub mod extensions;
 pub mod identity;
+pub mod idle;
 pub mod launches;
 pub mod loss;
 pub mod queue;

@@ -7,7 +7,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -15,9 +14,10 @@ use tpu_dist_collectives::WorldRank;
 
 use crate::call::{Checked, digest};
 use crate::policy::pace::{History, Pace};
+use crate::state::clock::now_us;
 use crate::state::identity::Identity;
 use crate::state::stats::Timer;
-use crate::state::supervisor;
+use crate::state::{idle, supervisor};
 
 /// The version of the saved form.
 pub(crate) const FORMAT: u32 = 1;
@@ -175,10 +175,6 @@ pub(crate) struct Header {
 /// The most that is read of one file. A full ring is about 1 MiB.
 pub(crate) const MAX_FILE_BYTES: u64 = 64 << 20;
 
-pub(crate) fn now_us() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as u64)
-}
-
 /// Makes a folder that only this user can read, unless it exists.
 pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
@@ -260,7 +256,7 @@ impl Recorder {
         let entry = Entry { group, number, what, route, started_us, ended_us, ready_us, finished_us };
         supervisor::note_call();
         let mut ring = self.ring.lock();
-        ring.pace.handle_call(started_us);
+        ring.pace.handle_call(started_us, idle::total_us(started_us));
         ring.pace.handle_kind(entry.what.digest() as u64);
         if ring.entries.len() == CAPACITY {
             ring.entries.pop_front();

@@ -9,12 +9,14 @@ copy back to the device does not wait for the copy to the host, and a source is 
 returned, which CUDA does only with pinned memory. So every copy but one from pinned memory waits.
 """
 
+import contextlib
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
+from tpu_dist import _native
 from tpu_dist._patches import kernels
 from tpu_dist._patches.methods import Method
 
@@ -62,7 +64,8 @@ def mend_copies() -> None:
             return cores(keys, target, _bare(source))
         # The same copy. But it may wait for the device, and `cores` would hold the GIL meanwhile.
         non_blocking = non_blocking and not _must_wait(source, target.device.type)
-        torch.ops.aten._copy_from.default.redispatch(keys, _bare(source), target, non_blocking)
+        with _native.Idle() if target.is_cpu else contextlib.nullcontext():
+            torch.ops.aten._copy_from.default.redispatch(keys, _bare(source), target, non_blocking)
         return target
 
     kernels.library.impl("copy_", copy, "PrivateUse1", with_keyset=True, allow_override=True)

@@ -10,7 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the folder with the rank-N.json files")
     parser.add_argument("--attempt", metavar="ID", help="whose records to read; the default is the latest")
     parser.add_argument("--json", action="store_true", help="print for programs")
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="also write a timeline that Perfetto opens")
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="also write a timeline that Perfetto opens"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
