@@ -150,6 +150,7 @@ TESTS = {
     "a storage's copy_ and _write_file": "test_reads.py::test_reading_a_tensor_does_not_hold_up[a send]",
     "Tensor.numpy, torch.asarray": "test_reads.py::test_reading_a_tensor_does_not_hold_up[a send]",
     "Python's warning filters": "test_habits.py::test_a_step_in_mixed_precision_does_not_warn",
+    "Tensor.tolist": "test_stragglers.py::test_any_way_to_wait_for_the_device_shows_the_cost[tolist]",
     "the profiler's stop": "test_stragglers.py::test_a_profile_shows_the_time_on_the_device",
     "DDP's logger, until its one warning has come": (
         "test_examples.py::test_the_demo_learns_and_its_ranks_do_not_warn_of_a_timer"

@@ -75,6 +75,32 @@ def test_a_healthy_job_names_nobody(forkers, run):
     assert "No rank is steadily late." in report and "No rank is steadily late." in status
 
 
+def reading(way):
+    reads = {
+        "tolist": lambda x: x.tolist(),
+        "to": lambda x: x.to("cpu"),
+        "copy_": torch.ones(2).copy_,
+        "synchronize": lambda _: torch.accelerator.synchronize(),
+    }
+
+    def main(job, rank):
+        for _ in range(24):
+            time.sleep(0.04 + 0.04 * rank)
+            dist.all_reduce(x := torch.ones(2).to("tpu"))
+            reads[way](x)
+        tpu_dist.save_flight_record()
+
+    with Job(main, [0, 0]) as job:
+        job.results()
+        return tool("report", job.folder / "flight", "--json")
+
+
+@pytest.mark.parametrize("way", ["tolist", "to", "copy_", "synchronize"])
+def test_any_way_to_wait_for_the_device_shows_the_cost(forkers, way):
+    (straggler,) = forkers["tpu"].run(reading, way)["stragglers"]
+    assert (straggler["rank"], straggler["cost"]) == (1, pytest.approx(0.45, abs=0.15))
+
+
 def heavy_on_rank_1(rank, size=1536):
     a = torch.ones((size if rank == 1 else 8,) * 2).to("tpu")
     return lambda: (a @ a).sum()

@@ -315,9 +315,7 @@ impl<E: Executor> DeviceRoute<E> {
             world.recorder.end(started.mark, Route::Device);
             started.group.launched.store(launch + 1, Ordering::Relaxed);
         }
-        if let Some(timing) = timing {
-            timing.end(&numbered[0], &*self.executor)?;
-        }
+        timing.end(&numbered[0], &*self.executor)?;
         Ok(Some(result))
     }
 

@@ -158,8 +158,10 @@ impl<E: Executor> DeviceRoute<E> {
             Step::Copy
         } else {
             let shown_as = operands.is_profiled().then_some(started.name);
-            timing = Timing::begin(&self.world, checked.digest, shown_as, &*self.executor)
-                .map_err(|error| started.fail(error))?;
+            timing = Some(
+                Timing::begin(&self.world, checked.digest, shown_as, &*self.executor)
+                    .map_err(|error| started.fail(error))?,
+            );
             let step;
             (step, detour) = self.ask(&started, prepared, &mut turn, promise)?;
             step

@@ -11,9 +11,11 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
 
+use crate::policy::sampling::Times;
+
 const PARTS: usize = 16;
 /// So many parts at either extreme are taken for pauses.
-const PAUSES: usize = 2;
+const PAUSES: usize = 3;
 /// The longest history has parts of 2^23 calls.
 const LEVELS: usize = 24;
 /// A shorter history shows only how the operating system has shared out its cores.
@@ -50,6 +52,7 @@ struct Level {
 #[derive(Default)]
 pub struct Pace {
     calls: u64,
+    first_call_us: u64,
     waited_us: u64,
     /// Time for which a call was made, and the device had yet to come to it.
     computed_us: u64,
@@ -105,6 +108,9 @@ impl Pace {
     /// `idle_us` is how long the host has waited so far.
     pub fn handle_call(&mut self, now_us: u64, idle_us: u64) {
         let (waited_us, computed_us) = (self.waited_us, self.computed_us);
+        if self.calls == 0 {
+            self.first_call_us = now_us;
+        }
         let mut kinds = 0;
         for level in self.levels.iter_mut().take(self.calls.trailing_zeros() as usize + 1) {
             kinds |= std::mem::take(&mut level.kinds);
@@ -124,17 +130,28 @@ impl Pace {
         self.levels[0].kinds |= 1 << (hash % 64);
     }
 
-    /// Notes a wait that stands for `weight` of its kind, and gives the time that it adds.
-    pub fn handle_wait(&mut self, from_us: u64, until_us: u64, weight: u64) -> u64 {
-        let new = until_us.saturating_sub(from_us.max(self.waited_until_us)) * weight;
+    /// Notes a wait, and gives the time that it adds.
+    pub fn handle_wait(&mut self, from_us: u64, until_us: u64) -> u64 {
+        let new = until_us.saturating_sub(from_us.max(self.waited_until_us));
         self.waited_until_us = self.waited_until_us.max(until_us);
         self.waited_us += new;
         new
     }
 
-    /// Notes that a call was held up by this rank's own device.
-    pub fn handle_compute(&mut self, from_us: u64, until_us: u64, weight: u64) {
-        self.computed_us += until_us.saturating_sub(from_us.max(self.waited_until_us)) * weight;
+    /// The same for a call that was held up by this rank's own device.
+    pub fn handle_compute(&mut self, from_us: u64, until_us: u64) -> u64 {
+        let new = until_us.saturating_sub(from_us.max(self.waited_until_us));
+        self.computed_us += new;
+        new
+    }
+
+    /// Notes a launch that was not timed, and gives the wait that it adds.
+    pub fn handle_assumed(&mut self, times: Times, now_us: u64) -> u64 {
+        // Timing a tiny launch takes longer than the launch, and the waits cannot be more than all the time.
+        let new = times.waited_us.min(now_us.saturating_sub(self.first_call_us + self.waited_us));
+        self.waited_us += new;
+        self.computed_us += times.computed_us;
+        new
     }
 
     /// Shortest first.
@@ -239,8 +256,8 @@ mod tests {
                 pace.handle_call(now + host, *idle);
                 *idle += end - now - host;
                 pace.handle_kind(call);
-                pace.handle_compute(now + host, now + host + device, 1);
-                pace.handle_wait(now + host + device, end, 1);
+                pace.handle_compute(now + host, now + host + device);
+                pace.handle_wait(now + host + device, end);
             }
             now = end;
         }
@@ -305,7 +322,7 @@ mod tests {
             let calls = [100_000 * step, 100_000 * step + behind(step)];
             for (pace, call) in paces.iter_mut().zip(calls) {
                 pace.handle_call(call, 0);
-                pace.handle_wait(call, calls[1] + 50, 1);
+                pace.handle_wait(call, calls[1] + 50);
             }
         }
         (0..).zip(&paces).for_each(|(rank, pace)| all.add(WorldRank(rank), &pace.histories()));
@@ -322,9 +339,6 @@ mod tests {
     #[test]
     fn waits_that_overlap_count_once() {
         let mut pace = Pace::default();
-        assert_eq!(
-            [(0, 10), (5, 12), (6, 7)].map(|(from, until)| pace.handle_wait(from, until, 1)),
-            [10, 2, 0]
-        );
+        assert_eq!([(0, 10), (5, 12), (6, 7)].map(|(from, until)| pace.handle_wait(from, until)), [10, 2, 0]);
     }
 }

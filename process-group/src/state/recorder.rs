@@ -14,6 +14,7 @@ use tpu_dist_collectives::WorldRank;
 
 use crate::call::{Checked, digest};
 use crate::policy::pace::{History, Pace};
+use crate::policy::sampling::Times;
 use crate::state::clock::now_us;
 use crate::state::identity::Identity;
 use crate::state::stats::Timer;
@@ -280,7 +281,7 @@ impl Recorder {
         let Some(entry) = ring.entry(mark) else { return };
         (entry.route, entry.ended_us) = (route, Some(now_us));
         let from_us = entry.ready_us.unwrap_or(entry.started_us);
-        Timer::Host.add(ring.pace.handle_wait(from_us, now_us, 1));
+        Timer::Host.add(ring.pace.handle_wait(from_us, now_us));
     }
 
     /// Notes that a call's inputs have come off the device, for which it has been waiting since `from_us`.
@@ -290,26 +291,32 @@ impl Recorder {
         entry.ready_us = Some(now_us);
         // Until then it waited for its vote.
         let started_us = entry.started_us;
-        Timer::Host.add(ring.pace.handle_wait(started_us, from_us, 1));
-        ring.pace.handle_compute(from_us, now_us, 1);
+        Timer::Host.add(ring.pace.handle_wait(started_us, from_us));
+        ring.pace.handle_compute(from_us, now_us);
         Timer::Staging.add(now_us.saturating_sub(from_us));
     }
 
-    /// Notes the times of a launch that stands for `weight` of its kind.
-    pub fn time(&self, mark: Mark, [called_us, ready_us, finished_us]: [u64; 3], weight: u64) {
+    /// Notes the times of a launch, and gives what of them no earlier one had covered.
+    pub fn note_timed(&self, mark: Mark, [called_us, ready_us, finished_us]: [u64; 3]) -> Times {
         let mut ring = self.ring.lock();
         if let Some(entry) = ring.entry(mark) {
             (entry.ready_us, entry.finished_us) = (Some(ready_us), Some(finished_us));
         }
-        ring.pace.handle_compute(called_us, ready_us, weight);
-        Timer::Device.add(ring.pace.handle_wait(ready_us, finished_us, weight));
+        let computed_us = ring.pace.handle_compute(called_us, ready_us);
+        let waited_us = ring.pace.handle_wait(ready_us, finished_us);
+        Timer::Device.add(waited_us);
+        Times { computed_us, waited_us }
+    }
+
+    pub fn note_untimed(&self, times: Times, called_us: u64) {
+        Timer::Device.add(self.ring.lock().pace.handle_assumed(times, called_us));
     }
 
     /// Notes a wait for a message that began at `from_us`. `distance` is from this rank to the other end.
     pub fn note_message_wait(&self, from_us: u64, distance: i64) {
         let mut ring = self.ring.lock();
         ring.pace.handle_kind(digest(distance) as u64);
-        Timer::Messages.add(ring.pace.handle_wait(from_us, now_us(), 1));
+        Timer::Messages.add(ring.pace.handle_wait(from_us, now_us()));
     }
 
     /// The failure for a record: this one, or else the last. A record that tpurun asks for must not erase it.

@@ -20,7 +20,7 @@ from tpu_dist import _native
 from tpu_dist._patches import kernels
 from tpu_dist._patches.methods import Method
 
-_CASTS = ("cpu", "bfloat16", "half", "float", "double", "cfloat", "type_as")
+_CASTS = ("bfloat16", "half", "float", "double", "cfloat", "type_as")
 _NOT_PLAIN = (torch.DispatchKey.Python, torch.DispatchKey.NestedTensor, torch.DispatchKey.FuncTorchBatched)
 
 
@@ -95,7 +95,17 @@ def _has_gradient(tensor: Tensor) -> bool:
         return (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None and _is_plain(tensor)
 
 
-class _Move(_Cast):
+class _Read(_Cast):
+    """Counts the wait for the device, which shows whether the rank has time to spare."""
+
+    def call(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        if type(tensor) is not Tensor or tensor.is_cpu or (args and isinstance(args[0], torch.dtype)):
+            return super().call(tensor, args, kwargs)
+        with _native.Idle():
+            return super().call(tensor, args, kwargs)
+
+
+class _Move(_Read):
     def call(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         if len(args) > 1 or "non_blocking" in kwargs:
             args, kwargs = _waiting_if_needed(tensor, args, kwargs)
@@ -127,5 +137,6 @@ def mend_conversions() -> None:
     """The methods, not their kernel: one in Python would slow every cast that autocast makes."""
     for name in _CASTS:
         _Cast.install(name)
+    _Read.install("cpu")
     for name in ("to", "type"):
         _Move.install(name)

@@ -4,13 +4,16 @@ The device may be waiting for another rank, and that rank for a transfer or a ca
 threads need the GIL. Most of torch's functions let go of it. These are the rest.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch.utils._device import _device_constructors
 
+from tpu_dist import _native
 from tpu_dist._compat import Library, wrap
+from tpu_dist._patches.methods import Method
 
 _library = Library("aten", "IMPL")
 
@@ -22,6 +25,17 @@ def in_scalars() -> None:
         return tensor.cpu().item()
 
     _library.impl("_local_scalar_dense", read, "PrivateUse1", allow_override=True)
+
+
+class _List(Method):
+    def call(self, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        with _native.Idle() if _is_plain_tpu(tensor) else contextlib.nullcontext():
+            return self.torchs(tensor, *args, **kwargs)
+
+
+def count_lists() -> None:
+    """Every other read comes through `cpu` or `copy_`, which count their waits."""
+    _List.install("tolist")
 
 
 def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -569,6 +569,13 @@ TABLE = (
         "_patches.gradients:ignore_own_reads_of_grad",
     ),
     Patch(
+        "Tensor.tolist",
+        "What a straggler costs is the time for which other ranks wait in their reads",
+        _TORCH,
+        FIRST_TPU_GROUP,
+        "_patches.reads:count_lists",
+    ),
+    Patch(
         "the profiler's stop",
         "It would come before the device has finished the last collectives, whose spans are still open",
         _TORCH,
