@@ -29,7 +29,7 @@ endif
 
 .PHONY: setup python-packages crates build demo demo-setup demo-packages demo-crates lint \
 	test test-core test-tools test-quick quick-python quick-rust test-long test-sweep sweep-float32 sweep-bfloat16 test-patches test-seeds test-libtpu libtpu \
-	bench wheel check-wheel check-demo check-git-install check-serving faults lock
+	bench wheel check-wheel check-demo check-git-install check-serving preemptions faults lock
 
 # An optimized build is never replaced by the demo's.
 demo:
@@ -160,6 +160,7 @@ bench: setup
 	$(BIN)/python benches/encryption.py
 	$(BIN)/python benches/patches.py
 	$(BIN)/python benches/launcher.py
+	$(BIN)/python benches/watching.py
 	$(CARGO) bench --quiet --package tpu-dist-control-plane --package tpu-dist-topology --bench '*'
 
 wheel: .venv/installed
@@ -176,6 +177,9 @@ check-git-install: .venv/installed
 
 check-serving: setup
 	scripts/check-serving.sh
+
+preemptions: setup
+	PREEMPTIONS=20 $(PYTEST) tests/test_preemptible.py
 
 faults: setup
 	$(BIN)/python tests/faults.py --seed 7 --faults 1000 --jobs 2

@@ -301,7 +301,7 @@ mod tests {
 
     #[test]
     fn half_of_the_ranks_can_be_late_and_the_costliest_comes_first() {
-        let paces = run(4, 50, 3, |rank, _| ([100_000, 130_000, 100_000, 160_000][rank as usize], 0));
+        let paces = run(4, 100, 3, |rank, _| ([100_000, 130_000, 100_000, 160_000][rank as usize], 0));
         assert_eq!(named(&paces), [(3, Slow::Host), (1, Slow::Host)]);
     }
 
