@@ -54,6 +54,7 @@ def comparable(output, arguments):
     for worker in workers:
         fixed = " ".join(arguments)
         random = ["pid", "ppid", "TPU_DIST_JOB_SECRET", "TPU_DIST_FLIGHT_DIR", "TPU_DIST_ATTEMPT_ID"]
+        random += ["TPU_DIST_SUPERVISOR"]
         random += [] if "--master_port" in fixed else ["MASTER_PORT"]
         random += [] if "127.0.0.1" in fixed else ["MASTER_ADDR", "TORCHELASTIC_RUN_ID"]
         for name in random:

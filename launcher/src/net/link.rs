@@ -170,7 +170,9 @@ impl Connector {
             return Err(ConnectError::Fatal("this host's coordinator has ended".to_owned()));
         }
         match elect(&self.meeting, &self.listener, self.tries).await? {
-            Leader::ThisHost { contact, inherited, lease } => self.lead(contact, inherited, lease).await,
+            Leader::ThisHost { contact, inherited, lease } => {
+                self.lead(contact, inherited.map(|ledger| *ledger), lease).await
+            }
             Leader::Other { name, addrs, advice } => self.follow(name, &addrs, advice).await,
         }
     }

@@ -68,7 +68,11 @@ pub async fn elect(
     let claim =
         Claim { keys, lease: lease.id(), ttl: Duration::from_secs(lease.ttl().unsigned_abs()), asked };
     let longest_wait = meeting.conf.join_timeout.max(meeting.conf.read_timeout.unwrap_or_default());
-    Ok(Leader::ThisHost { contact, inherited, lease: Some(upkeep::start(etcd, claim, longest_wait)) })
+    Ok(Leader::ThisHost {
+        contact,
+        inherited: inherited.map(Box::new),
+        lease: Some(upkeep::start(etcd, claim, longest_wait)),
+    })
 }
 
 /// This host's address on the way to etcd.
