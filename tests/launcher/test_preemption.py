@@ -60,6 +60,14 @@ def test_a_warning_reaches_a_wrapped_script_once(lab, wrapper):
     assert job.finish(143).out.count("warned") == job.out.count("saved True") == 1
 
 
+def test_a_shell_whose_only_child_reads_its_output_gets_the_signal(lab):
+    script = "exec > >(cat); trap 'echo trapped' EXIT; echo ready; while :; do :; done"
+    job = lab.tpurun("--no-python --shutdown-timeout 600", "bash", "-c", script)
+    job.expect("ready")
+    job.popen.terminate()
+    assert "trapped" in job.finish(143).out
+
+
 def test_the_rank_is_found_behind_a_wrapper_that_is_no_shell(lab):
     wrapper = lab.script(
         "import subprocess, sys; print('then', subprocess.call([sys.executable, *sys.argv[1:]]))"

@@ -72,7 +72,7 @@ impl Worker {
         for process in recipients.doubtful.iter().chain(&recipients.trapping).chain(scripts) {
             let _ = kill(process.pid, signal);
         }
-        let rest_at = recipients.scripts.is_empty().then(Instant::now);
+        let rest_at = (self.ended.is_some() && recipients.scripts.is_empty()).then(Instant::now);
         self.stop = Some(Stop { signal, recipients, rest_at, is_swept: false });
     }
 

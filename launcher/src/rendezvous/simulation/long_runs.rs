@@ -13,7 +13,7 @@ impl World {
 }
 
 #[test]
-fn a_host_with_notice_outlasts_the_workers_of_all_and_spends_no_restart() {
+fn a_notice_spends_no_restart_even_if_it_is_the_coordinators() {
     for (seed, movable, noticed) in
         (0..20).flat_map(|seed| [(seed, false, 1), (seed, true, 0), (seed, true, 1)])
     {
