@@ -1,7 +1,7 @@
 """What it costs a training step to watch a job: `should_stop`, timed launches, pulses, logs and metrics.
 
 The parts that a step runs take turns with steps that have none, in the same processes. The parts that run
-beside it cannot be switched off in turns, so all their processor time is counted as if the step waited for it.
+beside it cannot be switched off in turns, so their processor time is given apart.
 """
 
 import os

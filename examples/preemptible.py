@@ -47,12 +47,11 @@ class Checkpoints:
 
     def resume(self) -> int:
         """Gives the first step that is still to do."""
-        # This also makes the optimizer's state, so a first run does it too, and takes the same steps.
-        state = self._state(0)
-        if whole := self._whole():
-            load(state, checkpoint_id=whole[-1])
-            saved = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-            set_state_dict(self.model, self.optimizer, **saved)
+        if not (whole := self._whole()):
+            return 0
+        load(state := self._state(0), checkpoint_id=whole[-1])
+        saved = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(self.model, self.optimizer, **saved)
         return int(state["position"])
 
     def save(self, position: int) -> None:

@@ -69,9 +69,9 @@ def test_it_repeats_no_step_and_ends_with_the_losses_of_an_unbroken_run(lab):
         preempt(hosts := start(lab, "broken"), chance, number)
         losses += re.findall(LOSS, hosts[0].out)
     assert 0 < len(losses) < STEPS
-    last, unbroken = (
-        [host.finish(timeout=900) for host in start(lab, folder)][0] for folder in ("broken", "unbroken")
+    (last, _), (unbroken, _) = (
+        [host.finish(timeout=900) for host in start(lab, folder)] for folder in ("broken", "unbroken")
     )
     assert losses + re.findall(LOSS, last.out) == re.findall(LOSS, unbroken.out)
     assert [int(step) for step, _ in re.findall(LOSS, unbroken.out)] == list(range(1, STEPS + 1))
-    assert [float(loss) for _, loss in losses[:3]] == pytest.approx(first_losses_on_the_cpu(3), abs=5e-3)
+    assert [float(loss) for _, loss in losses[:3]] == pytest.approx(first_losses_on_the_cpu(3), abs=1e-3)
