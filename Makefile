@@ -181,5 +181,5 @@ faults: setup
 	$(BIN)/python tests/faults.py --seed 7 --faults 1000 --jobs 2
 
 lock: $(BIN)/uv
-	$(UV) pip compile --quiet --no-header --no-annotate --extra virtual --extra ray --extra titan --group dev \
+	$(UV) pip compile --quiet --no-header --no-annotate --extra virtual --extra ray --extra titan --extra torchft --group dev \
 		--output-file requirements.lock pyproject.toml

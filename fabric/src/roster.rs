@@ -81,17 +81,30 @@ impl Join {
 
     /// Takes the address, slice, secret and encryption from the launcher's variables. `store_host` is where the store is,
     /// if not at `MASTER_ADDR`. A job on one host listens on loopback only.
-    pub fn with_environment(mut self, store_host: Option<&str>) -> Result<Self, Error> {
+    pub fn with_environment(self, store_host: Option<&str>) -> Result<Self, Error> {
         let env = Env::of_process();
+        let local = env.get(vars::LOCAL_WORLD_SIZE)?;
+        let one_host = local.is_some() && local == env.get(vars::WORLD_SIZE)?;
+        self.placed(&env, store_host.or(env.text(vars::MASTER_ADDR)).filter(|_| !one_host))
+    }
+
+    /// The same for ranks of several jobs, whose secret the caller sets. No two jobs share a slice.
+    pub fn beyond_the_job(self, toward: Option<&str>) -> Result<Self, Error> {
+        let env = Env::of_process();
+        let own = self.placed(&env, toward.or(env.text(vars::MASTER_ADDR)))?;
+        let slice = format!("{:?} {}", env.text(vars::TPU_DIST_ATTEMPT_ID), own.slice);
+        let [a, b, c, d, ..] = *blake3::hash(slice.as_bytes()).as_bytes();
+        Ok(Self { slice: u32::from_le_bytes([a, b, c, d]), secret: None, ..own })
+    }
+
+    fn placed(mut self, env: &Env, toward: Option<&str>) -> Result<Self, Error> {
         self.secret = env.get(vars::TPU_DIST_JOB_SECRET)?.map(String::into_bytes);
         self.encryption =
             if env.value(vars::TPU_DIST_ENCRYPT)? { Encryption::BetweenMachines } else { Encryption::Off };
         self.slice = env.get(vars::MEGASCALE_SLICE_ID)?.unwrap_or(0);
-        let local = env.get(vars::LOCAL_WORLD_SIZE)?;
-        let one_host = local.is_some() && local == env.get(vars::WORLD_SIZE)?;
         if let Some(address) = env.get(vars::TPU_DIST_ADDR)? {
             self.address = address;
-        } else if let Some(host) = store_host.or(env.text(vars::MASTER_ADDR)).filter(|_| !one_host) {
+        } else if let Some(host) = toward {
             let hint = format!("cannot find this host's address toward {host}; set TPU_DIST_ADDR");
             self.address = address_toward(host).map_err(Error::system(&hint))?;
         }

@@ -57,6 +57,9 @@ pub struct Settings {
     pub flight_dir: Option<PathBuf>,
     /// What the flight records call this attempt: `TPU_DIST_ATTEMPT_ID`.
     pub attempt: Option<String>,
+    /// Whether the caller may refuse a call for a NaN in its input: `TORCH_DIST_NAN_CHECK`. A launch then waits
+    /// until all ranks have offered it, so that none is left in a collective that another has refused.
+    pub checks_nan: bool,
     /// The program above.
     pub frontend: Arc<dyn Frontend>,
 }
@@ -116,6 +119,7 @@ impl Settings {
             dump: env.path(vars::TPU_DIST_DUMP).map(PathBuf::from),
             flight_dir: env.path(vars::TPU_DIST_FLIGHT_DIR).map(PathBuf::from),
             attempt: env.get(vars::TPU_DIST_ATTEMPT_ID)?,
+            checks_nan: env.text(vars::TORCH_DIST_NAN_CHECK) == Some("1"),
             frontend: Arc::new(()),
         })
     }

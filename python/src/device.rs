@@ -14,6 +14,7 @@ use tpu_dist_process_group::{self as pg, DeviceRoute, Error, Executor, Transfers
 
 use crate::errors::{invalid, python, raise, raise_in};
 use crate::group::Group;
+use crate::handlers::{apart, one_call};
 use crate::operands::slots;
 use crate::runner::Runner;
 use crate::tensors::{self, Request, Sides};
@@ -269,8 +270,10 @@ impl Device {
                 fused.call1(py, (lists,))
             })
         };
-        let outcome = py.detach(|| self.0.run_graph(&mut graph.0.lock(), &groups, promise.0, fused));
-        outcome.map_err(|error| raise_among(&groups, error))
+        one_call(py, || {
+            let outcome = py.detach(|| self.0.run_graph(&mut graph.0.lock(), &groups, promise.0, fused));
+            outcome.map_err(|error| raise_among(&groups, error))
+        })
     }
 
     /// Gives what `split` returns, which makes the graph's collectives one by one.
@@ -282,11 +285,13 @@ impl Device {
         split: Bound<PyAny>,
     ) -> PyResult<Object> {
         let (py, groups) = (split.py(), groups.iter().map(|group| &*group.get().0).collect::<Vec<_>>());
-        let entered = py.detach(|| self.0.enter_graph(&graph.0.lock(), &groups, promise.0));
-        let entered = entered.map_err(|error| raise_among(&groups, error))?;
-        let result = split.call0().map(Bound::unbind);
-        py.detach(|| drop(entered));
-        result
+        one_call(py, || {
+            let entered = py.detach(|| self.0.enter_graph(&graph.0.lock(), &groups, promise.0));
+            let entered = entered.map_err(|error| raise_among(&groups, error))?;
+            let result = apart(|| split.call0().map(Bound::unbind));
+            py.detach(|| drop(entered));
+            result
+        })
     }
 
     /// The slots and the module of a collective inside a fused graph.

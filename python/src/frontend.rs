@@ -4,14 +4,14 @@ use pyo3::prelude::*;
 use tpu_dist_process_group::Frontend;
 
 use crate::errors::carry;
+use crate::handlers::run_handlers;
 
 /// Calls back into a Python object with `is_only_thread` and `warn`.
 pub struct Interpreter(pub Py<PyAny>);
 
 impl Frontend for Interpreter {
     fn interrupted(&self) -> bool {
-        Python::try_attach(|py| py.check_signals().map_err(|error| carry(py, error)).is_err())
-            .unwrap_or(false)
+        Python::try_attach(|py| run_handlers(py).map_err(|error| carry(py, error)).is_err()).unwrap_or(false)
     }
 
     fn is_only_thread(&self) -> bool {

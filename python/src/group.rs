@@ -198,6 +198,12 @@ impl Group {
         py.detach(|| self.0.fail(reason));
     }
 
+    /// Fails the group on every member, and raises that.
+    fn refuse(&self, py: Python, reason: String) -> PyResult<()> {
+        self.fail(py, reason);
+        self.check()
+    }
+
     fn is_broken(&self) -> bool {
         self.0.is_broken()
     }

@@ -1,15 +1,18 @@
 //! `tpu_dist._native`, the private extension behind the Python package. `_native.pyi` lists what it offers.
 
 mod check;
+mod constructor;
 mod device;
 mod errors;
 mod fast_path;
 mod frontend;
 mod group;
+mod handlers;
 mod joining;
 mod launch;
 mod mesh;
 mod operands;
+mod reconfigure;
 mod resting;
 mod runner;
 mod scalars;
@@ -101,6 +104,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<device::Ragged>()?;
     module.add_class::<device::Permutation>()?;
     fast_path::register(module)?;
+    module.add_function(wrap_pyfunction!(constructor::adapt_constructor, module)?)?;
+    handlers::register(module)?;
+    reconfigure::register(module)?;
     joining::register(module)?;
     settings::register(module)?;
     launch::register(module)?;

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use tpu_dist_process_group as pg;
 
 use crate::errors::raise_in;
+use crate::handlers::one_call;
 use crate::tensors::seconds;
 
 #[pyclass(frozen)]
@@ -40,10 +41,12 @@ impl Work {
 impl Work {
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
         let Some(inner) = &self.inner else { return Ok(()) };
-        self.waiters.fetch_add(1, Ordering::SeqCst);
-        let outcome = py.detach(|| inner.wait(timeout.map(seconds)));
-        self.waiters.fetch_sub(1, Ordering::SeqCst);
-        outcome.map_err(|error| raise_in(&self.group, error))
+        one_call(py, || {
+            self.waiters.fetch_add(1, Ordering::SeqCst);
+            let outcome = py.detach(|| inner.wait(timeout.map(seconds)));
+            self.waiters.fetch_sub(1, Ordering::SeqCst);
+            outcome.map_err(|error| raise_in(&self.group, error))
+        })
     }
 
     fn is_done(&self, py: Python) -> bool {

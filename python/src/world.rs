@@ -22,7 +22,28 @@ pub struct World {
     handshake: String,
     #[pyo3(get)]
     pub dump: Option<PathBuf>,
+    #[pyo3(get)]
+    checks_nan: bool,
     earlier_mismatches: u64,
+}
+
+impl World {
+    pub fn made_by(
+        timeout: f64,
+        frontend: Py<PyAny>,
+        flight_subfolder: Option<PathBuf>,
+        join: impl FnOnce(Settings) -> PyResult<pg::World>,
+    ) -> PyResult<Self> {
+        let frontend = Arc::new(Interpreter(frontend));
+        let mut settings =
+            Settings { timeout: seconds(timeout), frontend, ..Settings::from_environment().map_err(raise)? };
+        if let (Some(folder), Some(subfolder)) = (&mut settings.flight_dir, flight_subfolder) {
+            folder.push(subfolder);
+        }
+        let (handshake, dump) = (format!("{:?}", settings.handshake).to_lowercase(), settings.dump.clone());
+        let (checks_nan, inner) = (settings.checks_nan, join(settings)?);
+        Ok(Self { inner, handshake, dump, checks_nan, earlier_mismatches: mismatches_raised() })
+    }
 }
 
 #[pymethods]
@@ -39,15 +60,9 @@ impl World {
     ) -> PyResult<Self> {
         let (py, mut store) = (store.py(), TorchStore::new(store)?);
         let join = Join::new(WorldRank(rank), size).with_environment(store_host).map_err(invalid)?;
-        let frontend = Arc::new(Interpreter(frontend));
-        let mut settings =
-            Settings { timeout: seconds(timeout), frontend, ..Settings::from_environment().map_err(raise)? };
-        if let (Some(folder), Some(subfolder)) = (&mut settings.flight_dir, flight_subfolder) {
-            folder.push(subfolder);
-        }
-        let (handshake, dump) = (format!("{:?}", settings.handshake).to_lowercase(), settings.dump.clone());
-        let inner = py.detach(|| pg::World::join(&mut store, join, settings)).map_err(raise_failure)?;
-        Ok(Self { inner, handshake, dump, earlier_mismatches: mismatches_raised() })
+        Self::made_by(timeout, frontend, flight_subfolder, |settings| {
+            py.detach(|| pg::World::join(&mut store, join, settings)).map_err(raise_failure)
+        })
     }
 
     fn group(&self, name: &str, members: Vec<u32>, timeout: f64) -> PyResult<Group> {

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpu_dist._errors import CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
     from tpu_dist._ragged import ragged_all_to_all
+    from tpu_dist._reconfigure import reconfigurable_group
     from tpu_dist._regions import spmd_safe
     from tpu_dist._shrink import lost_ranks
     from tpu_dist._stats import stats
@@ -22,6 +23,7 @@ __all__ = [
     "init_device_mesh",
     "lost_ranks",
     "ragged_all_to_all",
+    "reconfigurable_group",
     "save_flight_record",
     "spmd_safe",
     "stats",
@@ -36,6 +38,7 @@ _HOMES = {
     "init_device_mesh": "mesh",
     "lost_ranks": "_shrink",
     "ragged_all_to_all": "_ragged",
+    "reconfigurable_group": "_reconfigure",
     "save_flight_record": "_world",
     "spmd_safe": "_regions",
     "stats": "_stats",

@@ -17,8 +17,11 @@ from tpu_dist import (
     _environment,
     _exit_code,
     _fast_path,
+    _nan_check,
     _native,
     _patches,
+    _reconfigure,
+    _signals,
     _threads,
     _world,
 )
@@ -64,7 +67,7 @@ class Backend(C10dBackend):
         self.world, self.members = world, members
         self.origin = origin or world.shrunk_as + name
         self.native = world.native.group(name if origin else self.origin, members, timeout.total_seconds())
-        self.plans: _native.Plans | None = _native.Plans(self.native)
+        self.plans: _native.Plans | None = None if world.native.checks_nan else _native.Plans(self.native)
         """With none, every call takes the general path."""
         if world.shrunk_as:
             self.native.mark_shrunk([])
@@ -84,7 +87,7 @@ class Backend(C10dBackend):
         self.name_in_torch, self._rank = name, rank
         self._options = C10dBackend.Options(NAME, timeout)
         self.coalesced: list[Work] | None = None
-        _live[self] = world.finishers[self.finish] = None
+        _live[self] = world.backends[self] = world.finishers[self.finish] = None
         unlabelled.append(self)
         if world.spans_job:
             _by_name[name] = self
@@ -155,6 +158,7 @@ class Backend(C10dBackend):
             world.threads_use_the_device = world.threads_call_the_world = True
         return device, self.promise()
 
+    @_signals.one_call
     def _call(
         self,
         name: str,
@@ -219,6 +223,10 @@ class Backend(C10dBackend):
             inputs, outputs = list(each(sides[0])), list(each(sides[1]))
             self.backlog.make_way(name, inputs, outputs, in_batch=False)
             earlier = None if any(tensor.is_cpu for tensor in inputs + outputs) else self.backlog.last_on_tpu
+        if self.world.native.checks_nan and not state.depth:
+            # A broadcast only writes the other members' tensors.
+            read = () if name == "broadcast" and request[3] != self._rank else each(sides[0])
+            _nan_check.check(self.native, self.label, self.world.rank, name, read)
         if profiler._is_profiler_enabled:
             with Span(self.label, len(self.members), name, *sides) as span:
                 started = self.native.call(request, sides, wait, self, span)
@@ -251,6 +259,7 @@ class Backend(C10dBackend):
             self.coalesced.append(work)
         return work
 
+    @_signals.one_call
     def _message(self, sending: bool, tensors: Tensors, peer: int | None, tag: int) -> Work:
         self.prepare()
         if state.tracing is not None:
@@ -268,6 +277,8 @@ class Backend(C10dBackend):
             _callbacks.wait_for(step for step in steps if _backlog.conflicts(step.uses, tensor, not sending))
         if _backlog.pending:
             self.backlog.make_way(name, inputs, outputs, in_batch=self.coalesced is not None)
+        if self.world.native.checks_nan:
+            _nan_check.check(self.native, self.label, self.world.rank, name, inputs)
         device = self.world.device if self.world.is_started and not tensor.is_cpu else None
         if profiler._is_profiler_enabled:
             with Span(self.label, len(self.members), name, inputs or [[]], outputs or [[]]) as span:
@@ -340,6 +351,7 @@ class Backend(C10dBackend):
     def barrier(self, opts: Any) -> Work:
         return self._call("barrier", [], [], opts) or Work()
 
+    @_signals.one_call
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every timeout here names all the ranks that are missing, on every rank."""
         self.prepare()
@@ -404,8 +416,12 @@ class Backend(C10dBackend):
             if not _exit_code.is_failing():
                 self.finish()
         finally:
-            self.native.close()
-            self._retire()
+            self.close()
+
+    def close(self) -> None:
+        """Calls that are under way still run, unless they stall."""
+        self.native.close()
+        self._retire()
 
     def finish(self) -> None:
         """Waits for the calls that are under way."""
@@ -426,6 +442,7 @@ class Backend(C10dBackend):
 
     def _retire(self) -> None:
         _live.pop(self, None)
+        self.world.backends.pop(self, None)
         _fast_path.forget(self)
         self.world.finishers.pop(self.finish, None)
         if _by_name.get(self.name_in_torch) is self:
@@ -492,15 +509,11 @@ def named(name: str) -> Backend | None:
     return next((backend for backend in _live if backend.name_in_torch == name), None)
 
 
-def backends_of(world: _world.World) -> list[Backend]:
-    return [backend for backend in _live if backend.world is world]
-
-
 def default() -> Backend | None:
     return next((backend for backend in _live if backend.is_default), None)
 
 
-def _create(given: Any, _options: Any) -> Backend:
+def _create(given: Any, _options: Any) -> Backend | dist.ProcessGroup:
     if _environment.is_virtual() and not _environment.has_device():
         raise DistBackendError(
             "there is no tpu device: TPU_DIST_VIRTUAL must be set before torch is imported"
@@ -508,6 +521,20 @@ def _create(given: Any, _options: Any) -> Backend:
     _patches.apply(_patches.FIRST_GROUP)
     if _environment.has_device():
         _patches.apply(_patches.FIRST_TPU_GROUP)
+    if given.enable_reconfigure:
+        # Like gloo's, it waits for nobody. But a slice's devices can only start together.
+        starts_slice = not dist.is_initialized() and given.group_id.isdigit()
+        starts_slice = starts_slice and _world.is_tpu_job(given.group_size)
+        of_job = _join(given, "job") if starts_slice else None
+        return _reconfigure.Group(given.store, _reconfigure.Reconfigurable(given, Backend, of_job))
+    if given.global_ranks_in_group and (parent := _reconfigure.default()) is not None:
+        backend: Backend = parent.subgroup(given)
+        return backend
+    return _join(given, given.group_id)
+
+
+def _join(given: Any, name: str) -> Backend:
+    """Under another `name` than torch's, it stands behind a reconfigurable group and takes no calls."""
     members, rank, size = list(given.global_ranks_in_group), given.group_rank, given.group_size
     # A group with a store and ranks of its own lists no members either.
     is_default = not members and not dist.is_initialized() and given.group_id.isdigit()
@@ -523,12 +550,12 @@ def _create(given: Any, _options: Any) -> Backend:
     is_first = world is None
     if world is None:
         timeout = given.timeout.total_seconds()
-        world = _world.World(given.store, rank, size, timeout, None if is_of_job else given.group_id)
+        world = _world.join(given.store, rank, size, timeout, None if is_of_job else given.group_id)
     if world.shrunk_as and (shrunk := default()):
         members = [shrunk.members[member] for member in members]
     backend = Backend(
         world,
-        given.group_id,
+        name,
         members if world.spans_job and members else list(range(size)),
         rank,
         given.timeout,
@@ -541,6 +568,7 @@ def _create(given: Any, _options: Any) -> Backend:
         except BaseException:
             backend.abort()
             raise
+    backend.is_default &= name == given.group_id
     return backend
 
 

@@ -91,6 +91,7 @@ def wait_for(steps: Iterable["Step"]) -> None:
     start = time.monotonic()
     for step in list(steps):
         while not step.ended.wait(0.25):
+            _native.run_handlers()
             first = step.held_up_by()
             if first.began and time.monotonic() - max(start, first.began) > (most := 1.5 * first.timeout):
                 raise CollectiveTimeoutError(

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from tpu_dist import _backend, _compat
+from tpu_dist import _backend, _compat, _reconfigure, _regroup
 from tpu_dist._errors import ArgumentError
 
 
@@ -31,23 +31,20 @@ def _replace(old: dist.ProcessGroup, excluded: set[int], backend: _backend.Backe
         backend.first_store = store
     store = dist.PrefixStore(f"{name}/", backend.first_store)
     new = dist.ProcessGroup(store, backend.rank(), backend.size())
-    for device in old._device_types:
-        new._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
-    new._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    _regroup.equip(new, backend, old._device_types)
     new.bound_device_id = old.bound_device_id
     new._set_group_name(name)
     new._set_group_desc(old.group_desc)
 
     if is_default:
-        for other in _backend.backends_of(backend.world):
+        for other in list(backend.world.backends):
             if other is not backend and backend.follows_a_fault:
                 other.native.abort()
     dist.destroy_process_group(old)
     if is_default:
         backend.is_default, backend.world.shrunk_as = True, name
-        c10d._update_default_pg(new)
-    places = {place if is_default else rank: place for place, rank in enumerate(ranks)}
-    c10d._register_pg_in_world(new, kind, store, name, config, places, add_to_default_tag=True)
+    c10d._register_pg_in_world(new, kind, store, name, config, add_to_default_tag=True)
+    _regroup.renumber(new, None if is_default else ranks)
     return new
 
 
@@ -56,4 +53,6 @@ def take_over() -> None:
     def finalize(original: Any, info: Any, excluded: set[int], backend: Any) -> Any:
         if isinstance(backend, _backend.Backend):
             return _replace(info["process_group"], excluded, backend)
+        if isinstance(backend, _reconfigure.Reconfigurable):
+            return info["process_group"]
         return original(info, excluded, backend)

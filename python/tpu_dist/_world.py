@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -46,16 +46,30 @@ def is_job(rank: int, size: int) -> bool:
     )
 
 
-class World:
-    """A group with ranks of its own is a world beside the job's. It has a `name`, and no device."""
+def flight_folder(name: str) -> str:
+    """That of a world beside the job's, within the usual one."""
+    return f"world-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:100]}"
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, name: str | None) -> None:
+
+def join(store: dist.Store, rank: int, size: int, timeout: float, name: str | None) -> "World":
+    """A group with ranks of its own is a world beside the job's. It has a `name`, and no device."""
+    if _native.IS_DEMO_BUILD and rank == 0 and not _environment.is_virtual():
+        _threads.warn("`make demo` built this without optimization, so it is slow: run `make setup`")
+    folder = None if name is None else flight_folder(name)
+    native = _native.World(store, store_host(store), rank, size, timeout, _threads, folder)
+    return World(native, rank, size, spans_job=name is None)
+
+
+def is_tpu_job(size: int) -> bool:
+    """Whether so many ranks are those of this process's slices."""
+    has_slice = _environment.is_set("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _environment.has_device()
+    return has_slice and _environment.number_if_any("WORLD_SIZE") == size
+
+
+class World:
+    def __init__(self, native: _native.World, rank: int, size: int, spans_job: bool) -> None:
         global current
-        if _native.IS_DEMO_BUILD and rank == 0 and not _environment.is_virtual():
-            _threads.warn("`make demo` built this without optimization, so it is slow: run `make setup`")
-        folder = None if name is None else f"world-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:100]}"
-        self.native = _native.World(store, store_host(store), rank, size, timeout, _threads, folder)
-        self.rank, self.size, self.spans_job = rank, size, name is None
+        self.native, self.rank, self.size, self.spans_job = native, rank, size, spans_job
         self.executor: Executor | None = None
         self.shrunk_as = ""
         """The default group's name once it has been shrunk. torch then numbers ranks and groups afresh."""
@@ -66,6 +80,8 @@ class World:
         second holds on every rank alike."""
         self.finishers: dict[Callable[[], None], None] = {}
         """For each of its groups, the wait for the calls that are under way."""
+        self.backends: dict[Any, None] = {}
+        """Its groups' backends."""
         self._pid = os.getpid()
         _open.append(self)
         leave_at_exit()
@@ -82,8 +98,7 @@ class World:
     def start_runtime(self, group: _native.Group, store: dist.Store, timeout: timedelta) -> None:
         """Starts the device if these ranks are a TPU job, as the core's own group does. Every rank is here,
         so none waits in the runtime for another, and `DeviceMesh` finds its device chosen."""
-        is_tpu_job = _environment.is_set("TORCH_TPU_SLICEBUILDER_ADDRESSES") and _environment.has_device()
-        if self.spans_job and is_tpu_job and _environment.number_if_any("WORLD_SIZE") == self.size:
+        if self.spans_job and is_tpu_job(self.size):
             from tpu_dist._core import offload, seams, transfers
 
             def start() -> transfers.Transfers | None:

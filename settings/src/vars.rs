@@ -81,6 +81,8 @@ table! {
     TPU_DIST_LOG: LogFilter;
     /// What the ranks of one attempt authenticate each other with.
     TPU_DIST_JOB_SECRET: Text;
+    /// The same for the members of a reconfigured group, which may belong to several jobs.
+    TPU_DIST_RECONFIGURE_SECRET: Text;
 
     // tpurun.
 
@@ -183,6 +185,8 @@ table! {
     TORCH_NCCL_ASYNC_ERROR_HANDLING: Text;
     /// The size of torch's own flight recorder.
     TORCH_FR_BUFFER_SIZE: Text;
+    /// With 1, calls refuse an input that holds a NaN.
+    TORCH_DIST_NAN_CHECK: Text;
     /// Its older name.
     TORCH_NCCL_TRACE_BUFFER_SIZE: Text;
     /// Whether `import torch` loads torch-tpu.

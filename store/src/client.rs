@@ -51,7 +51,12 @@ impl Client {
                 break;
             }
         }
-        let mut client = Self { stream: outcome?, waiting: None };
+        Self::over(outcome?, timeout)
+    }
+
+    /// Uses a connection that is open already. `timeout` bounds each read and write.
+    pub fn over(stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+        let mut client = Self { stream, waiting: None };
         client.stream.set_nodelay(true)?;
         client.set_timeout(timeout)?;
         let nonce = std::process::id().to_le_bytes();

@@ -141,13 +141,19 @@ impl World {
     }
 
     /// Waits until every rank has joined, and names those that are missing. `join.extra` is overwritten.
-    pub fn join(
+    pub fn join(store: &mut dyn Store, join: Join, settings: Settings) -> std::result::Result<Self, Failure> {
+        Self::join_since(Instant::now(), store, join, settings)
+    }
+
+    /// The timeout counts from `start`.
+    pub(crate) fn join_since(
+        start: Instant,
         store: &mut dyn Store,
         mut join: Join,
         settings: Settings,
     ) -> std::result::Result<Self, Failure> {
         let failed = |error: &dyn std::fmt::Display| Error::Backend(format!("cannot join the job: {error}"));
-        let (rank, size, start) = (join.rank, join.size, Instant::now());
+        let (rank, size) = (join.rank, join.size);
         if rank.0 == 0 {
             warn_of_unknown_names(&*settings.frontend);
         }

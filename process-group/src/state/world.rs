@@ -16,7 +16,7 @@ use crate::call::digest;
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Departure, Health, Scope};
 use crate::policy::routes::Rules;
-use crate::settings::Settings;
+use crate::settings::{Handshake, Settings};
 use crate::state::communicator::{Communicator, Turn};
 use crate::state::device::DeviceState;
 use crate::state::recorder::{Recorder, make_folder};
@@ -212,7 +212,7 @@ impl WorldCore {
     ) -> Rules {
         Rules {
             world_size: self.size as usize,
-            handshake: self.settings.handshake,
+            handshake: if self.settings.checks_nan { Handshake::Dispatch } else { self.settings.handshake },
             subgroups: self.settings.subgroups,
             grace: self.settings.vote_grace,
             timeout,

@@ -18,6 +18,7 @@ use tpu_dist_process_group as pg;
 
 use crate::device::{Device, Promise};
 use crate::group::Target;
+use crate::handlers::one_call;
 use crate::operands::{Operands, Shapes};
 use crate::site;
 use crate::tensors::{self, Places, Request, Sides};
@@ -176,6 +177,10 @@ impl FastPath {
 
     /// Gives what torch's method returns, or `None` if it declines.
     fn make(&self, call: Arguments) -> PyResult<Option<Object>> {
+        one_call(call.backend.py(), || self.try_to_make(call))
+    }
+
+    fn try_to_make(&self, call: Arguments) -> PyResult<Option<Object>> {
         let (py, backend) = (call.backend.py(), &call.backend);
         if !self.is_clear(&call)? {
             return Ok(None);

@@ -97,6 +97,8 @@ def take_ranks_from_groups() -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not ranks and not dist.is_initialized() and rank >= 0:
+        # torch names a default group with a number.
+        is_beside = kwargs.get("enable_reconfigure") and not str(args[0]).isdigit()
+        if not ranks and not dist.is_initialized() and rank >= 0 and not is_beside:
             join_by_group(store, rank, size, backend)
         return torchs(size, rank, ranks, backend, store, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tpu_dist import _backend, _environment, _native, _threads, _world
+from tpu_dist import _backend, _environment, _native, _signals, _threads, _world
 from tpu_dist._core import capacity, constants, deferred, executor, nodes, offload, seams
 from tpu_dist._core.offsets import AtOffsets, offsets_of, unboxed
 from tpu_dist._core.recipes import Recipe, Ref, describe
@@ -227,6 +227,7 @@ class Fusable(_Artifact):  # type: ignore[misc]
         with promised(self._is_promised):
             return self._run(unboxed(boxed))
 
+    @_signals.one_call
     def _run(self, args: Sequence[Any]) -> Any:
         variant, outputs = self._run_fused(args)
         if outputs is not None:
@@ -247,9 +248,9 @@ class Fusable(_Artifact):  # type: ignore[misc]
         self._report(variant, graph)
         if retry == "halves":
             variant.parts = variant.parts or self._cut(args, sorted(self._groups)[len(self._groups) // 2])
-            return variant.parts(list(args))
+            return _native.call_apart(functools.partial(variant.parts, list(args)))
         variant.split = variant.split or self._cut(args, None)
-        return variant.split(list(args))
+        return _native.call_apart(functools.partial(variant.split, list(args)))
 
     def _report(self, variant: _Variant, graph: _native.Graph) -> None:
         if self._is_part:

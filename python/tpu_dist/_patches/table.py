@@ -291,6 +291,13 @@ TABLE = (
         "_patches.indices:in_accelerator",
     ),
     Patch(
+        "torch.Stream's device",
+        "torch-tpu refuses a device with no index, which is what torch.accelerator gives",
+        _CORE,
+        AT_IMPORT,
+        "_patches.streams:take_any_index",
+    ),
+    Patch(
         "Tensor.to, a storage's to",
         f"{_LOCAL_RANK}, and a tensor that is there must not be copied",
         _TORCH,
@@ -425,6 +432,13 @@ TABLE = (
         "_patches.attention:join_rings",
     ),
     _at_import_of(
+        "torchft.process_group",
+        "torchft's ProcessGroupGloo.allreduce",
+        "gloo refuses tpu tensors, where it takes a GPU's",
+        "torchft 0.2.0",
+        "_patches.torchft:stage_for_gloo",
+    ),
+    _at_import_of(
         "accelerate.state",
         "accelerate.PartialState._prepare_backend",
         "It knows no backend for the device, and each rank would train alone",
@@ -518,6 +532,20 @@ TABLE = (
         _TORCH,
         FIRST_GROUP,
         "_shrink:take_over",
+    ),
+    Patch(
+        "NanCheckHook.attach",
+        "Its check has no kernel for tpu, and would tell no other rank",
+        _TORCH,
+        FIRST_GROUP,
+        "_nan_check:take_over",
+    ),
+    Patch(
+        "signal.signal, signal.getsignal",
+        "A handler's collective would wait for the call that the handler has interrupted",
+        "CPython 3.11 and later",
+        FIRST_GROUP,
+        "_signals:order_handlers",
     ),
     Patch(
         "c10d's operators, on conjugate and negative views",

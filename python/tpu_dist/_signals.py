@@ -1,0 +1,46 @@
+"""Puts the extension's `Handler` before each signal handler, so that a handler's calls follow the call that it
+has interrupted. The program still sees its own handlers."""
+
+import functools
+import importlib
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from tpu_dist import _compat, _native
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def one_call(function: Callable[P, R]) -> Callable[P, R]:
+    """No call of a signal handler comes in the middle of this function."""
+
+    @functools.wraps(function)
+    def whole(*args: P.args, **kwargs: P.kwargs) -> R:
+        return _native.as_one_call(function, args, kwargs)
+
+    return whole
+
+
+def _ours(handler: Any) -> Any:
+    """Python's own handler for Ctrl-C makes no call, and may raise anywhere."""
+    is_programs = callable(handler) and handler is not signal.default_int_handler
+    return _native.Handler(handler) if is_programs else handler
+
+
+def _programs(handler: Any) -> Any:
+    return handler.own if isinstance(handler, _native.Handler) else handler
+
+
+def order_handlers() -> None:
+    # The functions of `signal`, however they were imported, look these up at each call.
+    builtin = importlib.import_module("_signal")
+    get, put = builtin.getsignal, builtin.signal
+    _compat.wrap(builtin, "getsignal")(lambda pythons, number: _programs(pythons(number)))
+    _compat.wrap(builtin, "signal")(lambda pythons, number, new: _programs(pythons(number, _ours(new))))
+    if threading.current_thread() is threading.main_thread():
+        for number in signal.valid_signals():
+            if (handler := _ours(get(number))) is not get(number):
+                _native.keeping_action(number, functools.partial(put, number, handler))
