@@ -8,12 +8,12 @@ import pytest
 import torch
 from gpt import loss_of
 
-from .offline import HERE, run
+from . import offline
 
 
 def story(folder, *words):
-    command = ["unshare", "--uts", sys.executable, HERE / "torchft_job.py", *words]
-    run(folder, *command, TORCHFT_USE_OTEL="false", GLOO_SOCKET_IFNAME="lo")
+    command = ["unshare", "--uts", sys.executable, offline.HERE / "torchft_job.py", *words]
+    offline.run(folder, *command, TORCHFT_USE_OTEL="false", GLOO_SOCKET_IFNAME="lo")
 
 
 def replay(example, members, is_diloco):
