@@ -1,6 +1,6 @@
 """Slices that come and go. Each is a job of its own, with FSDP2 inside it and torchft between them.
 
-torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --join_timeout_ms 100 &
+python lighthouse.py &
 tpurun --virtual v5p:1x2x1 slices.py 0 &
 tpurun --virtual v5p:1x2x1 slices.py 1
 
@@ -9,6 +9,7 @@ Kill either slice, and the other goes on. Start it again, and it takes the other
 
 import argparse
 import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -46,9 +47,9 @@ def say(text: str) -> None:
 
 class Replica:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.number, self.device, self.together = args.replica, args.device, 0
-        self.model = make_model().to(args.device)
-        fully_shard(self.model, mesh=dist.init_device_mesh(args.device, (dist.get_world_size(),)))
+        self.number, self.pause, self.together = args.replica, args.pause, 0
+        self.model = make_model().to("tpu")
+        fully_shard(self.model, mesh=dist.init_device_mesh("tpu", (dist.get_world_size(),)))
         # torchft reads the state from another thread, and FSDP2 swaps a model's parameters during a step.
         self.weights: dict[str, Any] = dict(self.model.named_parameters())
         self.optimizer = torch.optim.SGD(self.weights.values(), RATE, 0 if args.diloco else MOMENTUM)
@@ -79,7 +80,7 @@ class Replica:
 
     def backward(self, number: int) -> float:
         rank, size = dist.get_rank(), dist.get_world_size()
-        inputs, targets = (each.chunk(size)[rank].to(self.device) for each in batch_of(number, self.number))
+        inputs, targets = (each.chunk(size)[rank].to("tpu") for each in batch_of(number, self.number))
         loss = loss_of(self.model(inputs), targets)
         loss.backward()
         return loss.item()
@@ -88,6 +89,7 @@ class Replica:
         count = self.manager.num_participants()
         self.together += count == SLICES
         say(f"step {self.manager.current_step():3}  loss {loss:.4f}  slices {count}")
+        time.sleep(self.pause)
 
     def train(self, steps: int) -> None:
         """The slices average their gradients in every step. One that fails is made again."""
@@ -119,8 +121,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("replica", type=int, choices=range(SLICES))
     parser.add_argument("--steps", type=int, default=1000, help="end after so many that had both slices")
+    parser.add_argument("--pause", type=float, default=0, help="seconds to rest after each step")
     parser.add_argument("--diloco", action="store_true")
-    parser.add_argument("--device", default="tpu")
     parser.add_argument("--lighthouse", default="http://127.0.0.1:29510")
     parser.add_argument("--timeout", type=float, default=120, help="seconds; it must outlast a compile")
     parser.add_argument("--save", help="a file for the last weights")

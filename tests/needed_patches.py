@@ -23,6 +23,12 @@ NEEDED, CAN_GO, UNKNOWN = "needed", "can go", "unknown"
 
 TESTS = {
     **{target: f"test_core_faults.py::test_a_program_passes[{name_of(target)}]" for target in PROGRAMS},
+    "NanCheckHook.attach": "test_nan_check.py::test_only_what_a_rank_sends_is_checked[tpu]",
+    "signal.signal, signal.getsignal": "test_signal_handlers.py::test_they_follow_a_call_that_has_a_plan",
+    **dict.fromkeys(
+        ("torchft.otel", "torchft's ProcessGroupGloo.allreduce"),
+        "ecosystem/test_torchft.py::test_torchfts_own_gloo_group_and_ddp_take_tpu_tensors",
+    ),
     "dist.new_subgroups": "test_right_results.py::test_the_default_subgroup_is_the_hosts_ranks",
     "FSDP1's hybrid groups": (
         "test_right_results.py::test_fsdp1_shards_over_the_host_and_saves_to_rank_0s_memory[HYBRID_SHARD]"

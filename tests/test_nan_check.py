@@ -49,7 +49,9 @@ def test_training_stops_on_every_rank_at_the_step_with_the_nan(ranks, tmp_path, 
 
 def repeats_a_call(folder, device, dtype):
     with doomed_world(folder, TORCH_DIST_NAN_CHECK="1") as rank:
-        with pytest.raises(dist.DistBackendError, match=r"rank 3 has a NaN .* at test_nan_check.py") as caught:
+        with pytest.raises(
+            dist.DistBackendError, match=r"rank 3 has a NaN .* at test_nan_check.py"
+        ) as caught:
             for step in range(4):
                 x = values(torch.float32, (5,), rank, step)
                 x[4] = NAN if (rank, step) == (3, 3) else x[4]

@@ -48,7 +48,9 @@ def follows_a_story(folder, backend, device):
     dist.destroy_process_group()
     (folder := folder / backend).mkdir(exist_ok=True)
     store = dist.FileStore(str(folder / "store"))
-    dist.init_process_group(backend, store=store, rank=rank, world_size=4, timeout=LIMIT, enable_reconfigure=True)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=4, timeout=LIMIT, enable_reconfigure=True
+    )
     try:
         seen.append((dist._supports_reconfigure(), dist.get_rank(), dist.get_world_size()))
         with pytest.raises(RuntimeError, match="reconfigure"):
@@ -59,7 +61,9 @@ def follows_a_story(folder, backend, device):
                 x = values(torch.float32, (5,), rank, step).to(device)
                 dist.all_reduce(x)
                 dist.broadcast(y := torch.tensor([rank]).to(device), len(among) - 1)
-                seen.append((dist.get_rank(), dist.get_world_size(), members(device, rank), x.tolist(), y.item()))
+                seen.append(
+                    (dist.get_rank(), dist.get_world_size(), members(device, rank), x.tolist(), y.item())
+                )
                 assert seen[-1][:3] == (among.index(rank), len(among), among)
         handles = handles_of(folder, 9, rank, range(4))
         for wrong in ([], [handles[rank]] * 2, [handles[rank - 1]], [handles[rank], "text"]):

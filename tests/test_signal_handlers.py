@@ -170,7 +170,11 @@ def calls_during_a_compile(device):
     """The signal comes while the call runs Python of ours, with its turn held."""
     from tpu_dist import _world
 
-    group, x, last = dist.new_group(timeout=LIMIT), given(dist.get_rank(), 77).to(device), torch.ones(2).to(device)
+    group, x, last = (
+        dist.new_group(timeout=LIMIT),
+        given(dist.get_rank(), 77).to(device),
+        torch.ones(2).to(device),
+    )
     executor, seen = _world.current.executor, []
 
     def compile_after_a_signal(*args, compile=executor.compile):

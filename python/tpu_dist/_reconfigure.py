@@ -22,12 +22,32 @@ from tpu_dist._work import Work, seconds
 Backend = Any
 """That of `_backend.py`, which imports this module."""
 
-_FORWARDED = (
-    "allreduce allreduce_coalesced allreduce_sparse reduce broadcast allgather all_gather_single "
-    "allgather_coalesced all_gather_single_coalesced gather gather_single scatter reduce_scatter "
-    "reduce_scatter_single reduce_scatter_single_coalesced all_to_all_single alltoall barrier "
-    "monitored_barrier send recv recv_anysource start_coalescing end_coalescing"
-).split()
+_FORWARDED = [
+    "allreduce",
+    "allreduce_coalesced",
+    "allreduce_sparse",
+    "reduce",
+    "broadcast",
+    "allgather",
+    "all_gather_single",
+    "allgather_coalesced",
+    "all_gather_single_coalesced",
+    "gather",
+    "gather_single",
+    "scatter",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "all_to_all_single",
+    "alltoall",
+    "barrier",
+    "monitored_barrier",
+    "send",
+    "recv",
+    "recv_anysource",
+    "start_coalescing",
+    "end_coalescing",
+]
 _FAILED = "has no members, since its last reconfigure failed: call reconfigure again"
 _numbers = itertools.count()
 _live: dict["Reconfigurable", None] = {}

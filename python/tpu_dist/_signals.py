@@ -1,5 +1,5 @@
-"""Puts the extension's `Handler` before each signal handler, so that a handler's calls follow the call that it
-has interrupted. The program still sees its own handlers."""
+"""Puts the extension's `Handler` before each signal handler, so that a handler's calls follow the call that
+it has interrupted. The program still sees its own handlers."""
 
 import functools
 import importlib

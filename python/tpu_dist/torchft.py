@@ -1,4 +1,4 @@
-"""A process group for torchft's Manager, with each slice a replica: `torchft.Manager(ProcessGroup(), ...)`."""
+"""A process group for torchft's Manager, with each slice a replica."""
 
 import hashlib
 import importlib.util
@@ -6,30 +6,33 @@ import time
 from datetime import timedelta
 from typing import Any
 
-if importlib.util.find_spec("torchft") is None:
-    raise ModuleNotFoundError(
-        'tpu_dist.torchft needs torchft: pip install "tpu-dist[torchft]"', name="torchft"
-    )
-
 import torch.distributed as dist
-from torchft.process_group import ProcessGroupWrapper, create_store_client
 
 from tpu_dist import _native, _reconfigure, _world
 from tpu_dist._compat import NAME
 from tpu_dist._errors import CollectiveTimeoutError
+from tpu_dist._patches.torchft import import_without_telemetry
+
+if importlib.util.find_spec("torchft") is None:
+    raise ModuleNotFoundError(
+        'tpu_dist.torchft needs torchft: pip install "tpu-dist[torchft]"', name="torchft"
+    )
+# A process with no tpu device has had no patches yet.
+import_without_telemetry()
+
+from torchft.process_group import ProcessGroupWrapper, create_store_client  # noqa: E402
 
 __all__ = ["ProcessGroup"]
 
 
 def _read_handles(store: dist.Store, size: int, timeout: timedelta) -> list[str]:
     """The store's own wait would not say who is missing."""
-    keys, start = [str(rank) for rank in range(size)], time.monotonic()
+    keys, start, limit = [str(rank) for rank in range(size)], time.monotonic(), timeout.total_seconds()
     while not store.check(keys):
         waited = time.monotonic() - start
-        late = waited > timeout.total_seconds()
-        if late and (missing := [rank for rank, key in enumerate(keys) if not store.check([key])]):
+        if waited > limit and (missing := [rank for rank, key in enumerate(keys) if not store.check([key])]):
             error = CollectiveTimeoutError(
-                f"{_native.name_ranks(missing)} of the quorum did not come within {timeout.total_seconds():g}s"
+                f"{_native.name_ranks(missing)} of the quorum did not come within {limit:g}s"
             )
             error.ranks = tuple(missing)
             raise error
@@ -44,7 +47,9 @@ class ProcessGroup(ProcessGroupWrapper):  # type: ignore[misc]
         self._group: Any = _reconfigure.reconfigurable_group(timeout)
         super().__init__(timeout, self._group)
 
-    def configure(self, store_addr: str, replica_id: str, rank: int, world_size: int, *_: Any, **__: Any) -> None:
+    def configure(
+        self, store_addr: str, replica_id: str, rank: int, world_size: int, *_: Any, **__: Any
+    ) -> None:
         """The Manager calls it for each quorum, with a part of one replica's store that is new."""
         self._group.backend.leave()
         store = dist.PrefixStore(NAME, create_store_client(store_addr, self._timeout))

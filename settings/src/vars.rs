@@ -302,6 +302,8 @@ table! {
     PMI_RANK: Rank;
     /// The device of Hugging Face Accelerate.
     ACCELERATE_TORCH_DEVICE: Text;
+    /// Anything but `false` has torchft export its logs.
+    TORCHFT_USE_OTEL: Text;
     /// A made-up machine for hwloc.
     HWLOC_SYNTHETIC: Text;
     /// A file with a machine for hwloc.

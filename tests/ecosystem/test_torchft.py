@@ -13,7 +13,7 @@ from . import offline
 
 def story(folder, *words):
     command = ["unshare", "--uts", sys.executable, offline.HERE / "torchft_job.py", *words]
-    offline.run(folder, *command, TORCHFT_USE_OTEL="false", GLOO_SOCKET_IFNAME="lo")
+    offline.run(folder, *command, GLOO_SOCKET_IFNAME="lo")
 
 
 def replay(example, members, is_diloco):
@@ -44,6 +44,7 @@ def replay(example, members, is_diloco):
 
 @pytest.mark.parametrize("flags", [[], ["--diloco"]], ids=["replicas", "diloco"])
 def test_a_slice_goes_on_alone_and_the_killed_one_comes_back(tmp_path, flags):
+    import tpu_dist.torchft  # noqa: F401, I001
     import slices
 
     story(tmp_path, "one_is_killed", *flags)
@@ -71,7 +72,9 @@ def test_torchfts_own_gloo_group_and_ddp_take_tpu_tensors(tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):
         optimizer.zero_grad()
-        model(torch.cat([torch.arange(8.0).view(2, 4) / 8 + each for each in (0, 1)])).square().mean().backward()
+        model(
+            torch.cat([torch.arange(8.0).view(2, 4) / 8 + each for each in (0, 1)])
+        ).square().mean().backward()
         optimizer.step()
     for replica in range(2):
         steps, weight = torch.load(tmp_path / f"gloo-{replica}.pt")

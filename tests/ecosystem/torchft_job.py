@@ -24,21 +24,16 @@ DEADLINE = time.monotonic() + 400
 
 
 def start(stack, name, *command):
-    log = stack.enter_context(open(f"{name}.log", "w"))
-    process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
-    stack.callback(process.kill)
+    with open(f"{name}.log", "w") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+    stack.callback(process.terminate)
     process.log = Path(log.name)
     return process
 
 
 def lighthouse(stack, least):
-    flags = ["--min_replicas", least, "--join_timeout_ms", 100, "--heartbeat_timeout_ms", 2000]
-    start(stack, "lighthouse", TPURUN.with_name("torchft_lighthouse"), "--bind", LIGHTHOUSE, *flags)
-    while True:
-        with contextlib.suppress(ConnectionError):
-            return socket.create_connection(("127.0.0.1", 29510)).close()
-        assert time.monotonic() < DEADLINE, "there is no lighthouse"
-        time.sleep(0.05)
+    command = [sys.executable, EXAMPLES / "lighthouse.py", "--bind", LIGHTHOUSE, "--least", least]
+    until(start(stack, "lighthouse", *command), "listens at")
 
 
 def until(process, pattern):
@@ -54,12 +49,22 @@ def ended(*processes):
 
 def one_is_killed(stack, *flags):
     def run(name, replica):
-        program = [EXAMPLES / "slices.py", replica, "--steps", 20, "--save", f"{name}.pt", *flags]
+        program = [
+            EXAMPLES / "slices.py",
+            replica,
+            "--steps",
+            10,
+            "--pause",
+            0.4,
+            "--save",
+            f"{name}.pt",
+            *flags,
+        ]
         return start(stack, name, TPURUN, "--virtual", "v5p:1x2x1", *program)
 
     lighthouse(stack, 1)
     survivor = run("survivor", 0)
-    until(survivor, "slices 1")
+    until(survivor, "Finished quorum")
     victim = run("victim", 1)
     until(victim, r"(slices 2.*){2}")
     for pid in re.findall(r"process (\d+) is", victim.log.read_text()):
@@ -107,6 +112,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "gloo_replica":
         gloo_replica(sys.argv[2])
     else:
+        os.environ.pop("TORCHFT_USE_OTEL", None)
         socket.sethostname("localhost")
         with contextlib.ExitStack() as stack, socket.create_server(COLLECTOR) as collector:
             globals()[sys.argv[1]](stack, *sys.argv[2:])

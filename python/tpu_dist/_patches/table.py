@@ -431,6 +431,13 @@ TABLE = (
         _TORCH,
         "_patches.attention:join_rings",
     ),
+    Patch(
+        "torchft.otel",
+        "torchft cannot be imported beside opentelemetry-sdk 1.46, even with its telemetry off",
+        "torchft 0.2.0",
+        AT_IMPORT,
+        "_patches.torchft:import_without_telemetry",
+    ),
     _at_import_of(
         "torchft.process_group",
         "torchft's ProcessGroupGloo.allreduce",
