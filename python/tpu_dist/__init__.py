@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpu_dist._errors import CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
+    from tpu_dist._preemption import should_stop
     from tpu_dist._ragged import ragged_all_to_all
     from tpu_dist._reconfigure import reconfigurable_group
     from tpu_dist._regions import spmd_safe
@@ -25,6 +26,7 @@ __all__ = [
     "ragged_all_to_all",
     "reconfigurable_group",
     "save_flight_record",
+    "should_stop",
     "spmd_safe",
     "stats",
     "topology_aware_mesh",
@@ -40,6 +42,7 @@ _HOMES = {
     "ragged_all_to_all": "_ragged",
     "reconfigurable_group": "_reconfigure",
     "save_flight_record": "_world",
+    "should_stop": "_preemption",
     "spmd_safe": "_regions",
     "stats": "_stats",
     "topology_aware_mesh": "mesh",

@@ -77,6 +77,7 @@ class Reconfigurable(C10dBackend):
         self._absence = "has no members yet: call reconfigure first"
         self.is_default = not dist.is_initialized() and given.group_id.isdigit()
         self._is_closed = False
+        _environment.supervise()
         _live[self] = None
 
     def current(self) -> Backend:

@@ -55,6 +55,7 @@ def join(store: dist.Store, rank: int, size: int, timeout: float, name: str | No
     """A group with ranks of its own is a world beside the job's. It has a `name`, and no device."""
     if _native.IS_DEMO_BUILD and rank == 0 and not _environment.is_virtual():
         _threads.warn("`make demo` built this without optimization, so it is slow: run `make setup`")
+    _environment.supervise()
     folder = None if name is None else flight_folder(name)
     native = _native.World(store, store_host(store), rank, size, timeout, _threads, folder)
     return World(native, rank, size, spans_job=name is None)

@@ -9,16 +9,18 @@ copy back to the device does not wait for the copy to the host, and a source is 
 returned, which CUDA does only with pinned memory. So every copy but one from pinned memory waits.
 """
 
+import contextlib
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
+from tpu_dist import _native
 from tpu_dist._patches import kernels
 from tpu_dist._patches.methods import Method
 
-_CASTS = ("cpu", "bfloat16", "half", "float", "double", "cfloat", "type_as")
+_CASTS = ("bfloat16", "half", "float", "double", "cfloat", "type_as")
 _NOT_PLAIN = (torch.DispatchKey.Python, torch.DispatchKey.NestedTensor, torch.DispatchKey.FuncTorchBatched)
 
 
@@ -62,7 +64,8 @@ def mend_copies() -> None:
             return cores(keys, target, _bare(source))
         # The same copy. But it may wait for the device, and `cores` would hold the GIL meanwhile.
         non_blocking = non_blocking and not _must_wait(source, target.device.type)
-        torch.ops.aten._copy_from.default.redispatch(keys, _bare(source), target, non_blocking)
+        with _native.Idle() if target.is_cpu else contextlib.nullcontext():
+            torch.ops.aten._copy_from.default.redispatch(keys, _bare(source), target, non_blocking)
         return target
 
     kernels.library.impl("copy_", copy, "PrivateUse1", with_keyset=True, allow_override=True)
@@ -92,7 +95,17 @@ def _has_gradient(tensor: Tensor) -> bool:
         return (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None and _is_plain(tensor)
 
 
-class _Move(_Cast):
+class _Read(_Cast):
+    """Counts the wait for the device, which shows whether the rank has time to spare."""
+
+    def call(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        if type(tensor) is not Tensor or tensor.is_cpu or (args and isinstance(args[0], torch.dtype)):
+            return super().call(tensor, args, kwargs)
+        with _native.Idle():
+            return super().call(tensor, args, kwargs)
+
+
+class _Move(_Read):
     def call(self, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         if len(args) > 1 or "non_blocking" in kwargs:
             args, kwargs = _waiting_if_needed(tensor, args, kwargs)
@@ -124,5 +137,6 @@ def mend_conversions() -> None:
     """The methods, not their kernel: one in Python would slow every cast that autocast makes."""
     for name in _CASTS:
         _Cast.install(name)
+    _Read.install("cpu")
     for name in ("to", "type"):
         _Move.install(name)
