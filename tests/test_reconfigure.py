@@ -137,6 +137,31 @@ def test_a_member_that_never_comes_is_named_and_the_next_try_works(ranks, tmp_pa
     ranks.run(lacks_a_member, tmp_path, absent)
 
 
+def leaves_calls_behind(folder, device):
+    rank, group = dist.get_rank(), tpu_dist.reconfigurable_group(LIMIT)
+    regroup(folder, 0, rank, range(4), group)
+    if rank < 3:
+        stalled = dist.all_reduce(torch.ones(3).to(device), group=group, async_op=True)
+        regroup(folder, 1, rank, range(3), group)
+        with pytest.raises(dist.DistBackendError):
+            stalled.wait()
+        assert members(device, rank, group) == [0, 1, 2]
+    dist.barrier()
+    if rank == 0:
+        group.abort()
+    if rank < 3:
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            dist.all_reduce(torch.ones(3).to(device), group=group)
+    regroup(folder, 2, rank, range(4), group)
+    assert members(device, rank, group) == [0, 1, 2, 3]
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_it_goes_on_after_a_stalled_call_and_after_an_abort(ranks, tmp_path, device):
+    ranks.run(leaves_calls_behind, tmp_path, device)
+
+
 def differs_in_its_secret(folder):
     rank, group = dist.get_rank(), tpu_dist.reconfigurable_group(LIMIT)
     with mock.patch.dict(os.environ, TPU_DIST_RECONFIGURE_SECRET="ours" if rank < 3 else "another"):

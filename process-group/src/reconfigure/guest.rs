@@ -54,7 +54,9 @@ impl Guest {
                         continue;
                     }
                     Ok(true) if greeting == meeting.greeting() => {
-                        let store = Client::over(stream, timeout.saturating_sub(start.elapsed()).max(DIAL));
+                        // Its server needs no GIL, so silence there means what it does from any other rank.
+                        let left = timeout.saturating_sub(start.elapsed()).max(DIAL);
+                        let store = Client::over(stream, left.min(settings.heartbeat_timeout));
                         return store.map(|store| Self { store, end: None }).map_err(|error| gone(&error));
                     }
                     // It may still be ending its last meeting.
