@@ -199,8 +199,15 @@ def test_ranks_that_stop_on_a_notice_of_their_own_end_the_job_well(lab, target):
     assert [event["step"] for event in events(job, "stopped")] == [7] and job.out.count("started") == 1
 
 
+def test_a_job_with_no_restarts_ends_if_a_worker_dies_of_slurms_warning(lab):
+    job = lab.tpurun("", SPEAKER, "wait")
+    job.workers(1)
+    job.popen.send_signal(signal.SIGUSR1)
+    assert job.finish(128 + signal.SIGUSR1).out.count("started") == 1
+
+
 def test_an_exit_after_slurms_warning_spends_no_restart_and_lets_the_others_save(lab):
-    job = lab.tpurun("--nproc-per-node 2", SPEAKER, "wait")
+    job = lab.tpurun("--nproc-per-node 2 --max-restarts 1", SPEAKER, "wait")
     quick, slow = by_rank(job.workers(2))
     lab.tell(quick, "take_notice(code=99)")
     lab.tell(slow, "take_notice(); signal.signal(signal.SIGUSR1, signal.SIG_IGN); print('deaf')")

@@ -66,7 +66,7 @@ impl Coordinator {
         outcome: &Outcome,
         was_finishing: bool,
     ) -> Result<Option<Duration>, String> {
-        let mut objection = None;
+        let (mut objection, is_only_warned) = (None, notice.is_none());
         match notice {
             Some(notice) => *verdict = Verdict { stacks: std::mem::take(&mut verdict.stacks), ..notice },
             None => {
@@ -84,7 +84,7 @@ impl Coordinator {
         } else if was_finishing && (is_stranded || !self.has_enough_hosts()) {
             verdict.code = 1;
             return Err(" while the job was finishing".to_owned());
-        } else if is_stranded {
+        } else if is_stranded || (is_only_warned && self.rules.max_restarts == 0) {
             return Err(String::new());
         } else if !self.has_enough_hosts() && self.rules.max_restarts == 0 {
             return Err(
