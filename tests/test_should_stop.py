@@ -1,5 +1,6 @@
 """`tpu_dist.should_stop`, under no launcher. `launcher/test_week.py` has it under tpurun."""
 
+import faulthandler
 import itertools
 import multiprocessing
 import os
@@ -72,6 +73,27 @@ def test_it_turns_true_within_two_steps_and_the_programs_handler_and_the_group_s
     assert results == [[results[0][0], ["own"] * (rank == 3), 10] for rank in range(4)]
 
 
+def only_rank_0_reads():
+    def main(job, rank):
+        def step(count):
+            dist.all_reduce(x := torch.ones(2).to("tpu"))
+            if rank == 0:
+                x.tolist()
+                time.sleep(0.4)
+            if (rank, count) == (0, 6):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        return until_stopped(step)
+
+    with Job(main, [0, 0]) as job:
+        return job.results(timeout=60)
+
+
+def test_a_rank_that_reads_no_result_does_not_put_the_stop_off(forkers):
+    first, second = forkers["tpu"].run(only_rank_0_reads)
+    assert first == second <= 12
+
+
 def with_a_frozen_rank():
     def main(job, rank):
         job.post(f"ready-{rank}", tpu_dist.should_stop())
@@ -135,9 +157,13 @@ def in_a_thread_and_a_child():
         child.start()
         child.terminate()
         child.join()
-        # A framework that sets a handler later must not switch the notice off.
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        # A request for stacks is no notice.
+        faulthandler.register(signal.SIGUSR1)
+        tpu_dist.should_stop()
+        os.kill(os.getpid(), signal.SIGUSR1)
         quiet = tpu_dist.should_stop()
+        # A library that sets a handler for a while must not switch the notice off.
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: None))
         os.kill(os.getpid(), signal.SIGTERM)
         return child.exitcode, quiet, tpu_dist.should_stop()
 

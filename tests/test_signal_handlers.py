@@ -145,7 +145,13 @@ def calls_during_a_handshake(key, is_same_graph):
 
     def prepare_then_signal():
         del backend.prepare_graph
-        stack.enter_context(signalled(key, lambda: dist.broadcast(order, 0, group)))
+        stack.enter_context(signalled(key, give_order))
+
+    def give_order():
+        # Its modes must neither reach the graph, nor be lost while it is set aside.
+        with torch.inference_mode():
+            dist.broadcast(order, 0, group)
+            assert torch.is_inference_mode_enabled()
 
     rank, group = dist.get_rank(), dist.new_group(timeout=LIMIT)
     acts = [torch.neg if each or is_same_graph else torch.abs for each in range(4)]
@@ -155,6 +161,7 @@ def calls_during_a_handshake(key, is_same_graph):
         result = torch.compile(graph, backend="tpu")(given(rank).to("tpu"), acts[rank])
         if rank:
             dist.broadcast(order, 0, group)
+    assert not result.is_inference() and torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     assert torch.equal(result.cpu(), sum(act(given(each)) for each, act in enumerate(acts)) + 1)
     assert torch.equal(order.cpu(), given(0, 3))
     torch._dynamo.reset()

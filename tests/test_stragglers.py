@@ -153,6 +153,24 @@ def test_a_pipelines_stages_are_not_compared(forkers):
     assert waits[0] > 40 * 0.06 * 0.9 and late(found) == []
 
 
+def ring():
+    def main(job, rank):
+        for _ in range(30):
+            time.sleep(0.04 + 0.04 * (rank == 0))
+            sending = dist.isend(torch.ones(1), (rank + 1) % 4)
+            dist.recv(torch.ones(1), (rank - 1) % 4)
+            sending.wait()
+        tpu_dist.save_flight_record()
+
+    with Job(main, [0] * 4) as job:
+        job.results()
+        return tool("report", job.folder / "flight", "--json")
+
+
+def test_the_first_rank_of_a_ring_is_compared_with_the_rest(forkers):
+    assert late(forkers["cpu"].run(ring)) == [(0, "host")]
+
+
 def timed():
     group, x = dist.new_group(), torch.ones(1)
     dist.all_reduce(x, group=group)

@@ -54,7 +54,7 @@ pub use runtime::group::Group;
 pub use runtime::host::Memory;
 pub use runtime::messages::Message;
 pub use runtime::prepared::Prepared;
-pub use runtime::stop::{should_stop_alone, take_notice};
+pub use runtime::stop::{has_notice, should_stop_alone, take_notice};
 pub use runtime::work::Work;
 pub use runtime::world::{World, drain_or_exit};
 pub use settings::{FormChoice, Frontend, Handshake, Settings, Subgroups, TransferSizes};

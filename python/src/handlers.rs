@@ -28,8 +28,8 @@ enum Place {
 enum Due {
     /// With its arguments.
     Noted(Object, Py<PyTuple>),
-    /// Its greenlet.
-    SetAside(Object),
+    /// Its greenlet, and the guard that keeps torch's modes as the interrupted call had them.
+    SetAside(Object, Object),
 }
 
 thread_local! {
@@ -57,11 +57,12 @@ fn switch(py: Python, greenlet: &Object, args: &Py<PyTuple>) -> PyResult<()> {
 fn start(py: Python, handler: Object, args: &Py<PyTuple>) -> PyResult<()> {
     let greenlet = py.import("greenlet")?.call_method1("greenlet", (handler,))?;
     greenlet.setattr("gr_context", current_greenlet(py)?.getattr("gr_context")?)?;
+    let restore_modes = py.import("tpu_dist._signals")?.call_method0("modes_now")?;
     PLACE.set(Place::InHandler);
     let outcome = switch(py, greenlet.as_unbound(), args);
     PLACE.set(Place::InCall);
     if greenlet.is_truthy()? {
-        add(Due::SetAside(greenlet.unbind()));
+        add(Due::SetAside(greenlet.unbind(), restore_modes.call0()?.unbind()));
     }
     outcome
 }
@@ -87,7 +88,9 @@ fn finish<T>(py: Python, mut outcome: PyResult<T>) -> PyResult<T> {
     for due in DUE.take() {
         let ended = match due {
             Due::Noted(handler, args) => handler.call1(py, args.bind(py)).map(drop),
-            Due::SetAside(greenlet) => switch(py, &greenlet, &PyTuple::empty(py).unbind()),
+            Due::SetAside(greenlet, modes) => modes
+                .call_method0(py, "close")
+                .and_then(|_| switch(py, &greenlet, &PyTuple::empty(py).unbind())),
         };
         // One whose call finds the group broken must not hide the Ctrl-C that broke it.
         let is_stopping = |error: &PyErr| !error.is_instance_of::<pyo3::exceptions::PyException>(py);

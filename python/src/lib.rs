@@ -99,6 +99,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(times, module)?)?;
     module.add_function(wrap_pyfunction!(write_trace, module)?)?;
+    module.add_function(wrap_pyfunction!(notice::keep_listening, module)?)?;
     module.add_function(wrap_pyfunction!(notice::should_stop, module)?)?;
     module.add_function(wrap_pyfunction!(stacks::supervise, module)?)?;
     module.add_function(wrap_pyfunction!(name_ranks, module)?)?;

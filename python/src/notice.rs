@@ -1,8 +1,8 @@
 //! Turns the signals that announce a preemption into a notice for `should_stop`.
 //!
 //! The handler is native, so it works from any thread, and at once while Python is inside the device's runtime. A
-//! handler that the program has set with `signal.signal` still runs. A native one does not, since those of TPU
-//! runtimes end the process.
+//! handler that the program has set with `signal.signal` still runs. A native one for SIGTERM does not, since those
+//! of TPU runtimes end the process. A SIGUSR1 that is ignored or has a native handler, such as `faulthandler`'s, is left alone.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, Ordering::SeqCst};
@@ -49,7 +49,7 @@ pub fn stop_listening() {
     HAS_JOB_FAILED.store(true, SeqCst);
 }
 
-/// At every call, since a framework may have set a handler of its own in between.
+/// At every call, since a library may have set a native handler in between.
 fn listen(py: Python) -> PyResult<()> {
     LISTENER.store(std::process::id().cast_signed(), SeqCst);
     let ours = handle as extern "C" fn(c_int) as usize;
@@ -60,6 +60,9 @@ fn listen(py: Python) -> PyResult<()> {
             libc::sigaction(signal, std::ptr::null(), &mut action);
             if action.sa_sigaction != ours {
                 let is_handled = py.import("signal")?.call_method1("getsignal", (signal,))?.is_callable();
+                if signal == libc::SIGUSR1 && !is_handled && action.sa_sigaction != libc::SIG_DFL {
+                    continue;
+                }
                 let was = match action.sa_sigaction {
                     libc::SIG_IGN => IGNORED,
                     _ if is_handled => RAN_PYTHON,
@@ -73,6 +76,13 @@ fn listen(py: Python) -> PyResult<()> {
         }
     }
     Ok(())
+}
+
+/// For a program that has just set a handler. Once there is a notice, it may be restoring the default so as to die.
+#[pyfunction]
+pub fn keep_listening(py: Python) -> PyResult<()> {
+    let is_listener = LISTENER.load(SeqCst) == std::process::id().cast_signed();
+    if is_listener && !pg::has_notice() { listen(py) } else { Ok(()) }
 }
 
 #[pyfunction]

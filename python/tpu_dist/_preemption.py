@@ -10,7 +10,8 @@ def should_stop() -> bool:
     """Whether to save and exit. Every rank calls it once a step, and all get `True` at the same call.
 
     That is soon after any rank, or its tpurun, has had SIGTERM or Slurm's warning, SIGUSR1. From the first
-    call on, those signals no longer end the process. Until one comes, it waits for nobody.
+    call on, those signals no longer end the process. It waits only in a host that is
+    far ahead of its device, since all that is queued must run before the job can stop.
     """
     if (world := _world.current) is not None:
         lost = world.size - dist.get_world_size() if world.shrunk_as else 0

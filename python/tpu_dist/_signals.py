@@ -1,12 +1,15 @@
 """Puts the extension's `Handler` before each signal handler, so that a handler's calls follow the call that
 it has interrupted. The program still sees its own handlers."""
 
+import contextlib
 import functools
 import importlib
 import signal
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+import torch
 
 from tpu_dist import _compat, _native
 
@@ -24,6 +27,22 @@ def one_call(function: Callable[P, R]) -> Callable[P, R]:
     return whole
 
 
+def modes_now() -> Callable[[], contextlib.ExitStack]:
+    """Gives what puts torch's modes on this thread back as they are now, until its result is closed. A
+    handler that is set aside may be inside `no_grad`, `inference_mode` or `autocast`."""
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    def restore() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch.inference_mode(inference))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(*keys))
+        return stack
+
+    return restore
+
+
 def _ours(handler: Any) -> Any:
     """Python's own handler for Ctrl-C makes no call, and may raise anywhere."""
     is_programs = callable(handler) and handler is not signal.default_int_handler
@@ -39,7 +58,13 @@ def order_handlers() -> None:
     builtin = importlib.import_module("_signal")
     get, put = builtin.getsignal, builtin.signal
     _compat.wrap(builtin, "getsignal")(lambda pythons, number: _programs(pythons(number)))
-    _compat.wrap(builtin, "signal")(lambda pythons, number, new: _programs(pythons(number, _ours(new))))
+
+    @_compat.wrap(builtin, "signal")
+    def replace(pythons: Any, number: int, new: Any) -> Any:
+        old = pythons(number, _ours(new))
+        _native.keep_listening()
+        return _programs(old)
+
     if threading.current_thread() is threading.main_thread():
         for number in signal.valid_signals():
             if (handler := _ours(get(number))) is not get(number):

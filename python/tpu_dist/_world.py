@@ -111,6 +111,9 @@ class World:
 
             self.device.start(group, start)
             self.is_started = True
+            if self.executor is not None:
+                # It compiles, which must not fall into a step that the program measures.
+                self.executor.mark()
             offload.switches = self.native.compiler_options
 
     @functools.cached_property

@@ -52,9 +52,14 @@ pub(crate) fn describe(stragglers: &[Straggler]) -> Vec<String> {
 
 /// What `status` and `report` say, unless the job is too young to tell.
 pub(crate) fn verdict(paces: &Paces) -> Vec<String> {
-    match paces.stragglers() {
-        _ if !paces.can_tell() => Vec::new(),
+    let mut lines = match paces.stragglers() {
+        _ if !paces.can_tell() => return Vec::new(),
         none if none.is_empty() => vec!["No rank is steadily late.".into()],
         found => describe(&found).iter().map(|line| format!("Straggler: {line}.")).collect(),
+    };
+    let alone = paces.incomparable();
+    if !alone.is_empty() {
+        lines.push(format!("Compared with no other, as none makes the same calls: {}.", name_ranks(alone)));
     }
+    lines
 }

@@ -3,6 +3,7 @@
 pub mod clearance;
 pub mod deadlines;
 pub mod health;
+pub mod lead;
 pub mod pace;
 pub mod routes;
 pub mod sampling;

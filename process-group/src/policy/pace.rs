@@ -6,7 +6,7 @@
 //! Waiting is not yet a cost. A rank that once fell half a step behind stays there, and the others' collectives wait for
 //! it while their hosts prepare the next step. Only time in which the host is idle too could be saved.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use tpu_dist_collectives::WorldRank;
@@ -28,6 +28,8 @@ const LEAST_COST: f32 = 0.08;
 const MARGIN: f32 = 0.03;
 /// A device that is this busy sets the pace, whatever its host does.
 const NEVER_IDLE: f32 = 0.9;
+/// A host that is this idle is not what holds its rank back.
+const HELD_BY_DEVICE: f32 = 0.25;
 /// Ranks that nothing holds back are known by making their calls in this much less time.
 const RUNNING_AHEAD: f32 = 0.15;
 
@@ -208,6 +210,15 @@ impl Paces {
         self.0.values().any(|peers| peers.len() > 1)
     }
 
+    /// The ranks that have no other to be compared with.
+    pub fn incomparable(&self) -> Vec<WorldRank> {
+        let ranks = |is_alone: bool| -> BTreeSet<_> {
+            let sets = self.0.values().filter(|peers| (peers.len() == 1) == is_alone);
+            sets.flatten().map(|&(rank, _)| rank).collect()
+        };
+        ranks(true).difference(&ranks(false)).copied().collect()
+    }
+
     /// The costliest first. Each is judged by the longest history in which it is late.
     pub fn stragglers(&self) -> Vec<Straggler> {
         let mut found = BTreeMap::new();
@@ -223,8 +234,10 @@ impl Paces {
             for &(rank, own) in peers {
                 let lateness = median - own.waited[1];
                 let cost = match 1.0 - seconds / own.seconds {
-                    _ if own.computed + own.waited[1] >= NEVER_IDLE => lateness,
+                    // The others only fill their queues sooner, and their shares are of another time.
+                    lead if lead >= RUNNING_AHEAD && own.idle >= HELD_BY_DEVICE => 0.0,
                     lead if lead >= RUNNING_AHEAD => lead.max(spare - own.spare()),
+                    _ if own.computed + own.waited[1] >= NEVER_IDLE => lateness,
                     _ => spare - own.spare(),
                 };
                 if cost >= LEAST_COST && least - own.waited[2] >= MARGIN {
@@ -313,6 +326,7 @@ mod tests {
             stages.add(*rank, &[History { kinds: rank.0.into(), ..*history }]);
         }
         assert_eq!((named(&paces).len(), named(&stages).len(), stages.can_tell()), (1, 0, false));
+        assert_eq!((paces.incomparable().len(), stages.incomparable().len()), (0, 2));
     }
 
     /// Rank 0 starts a collective every 100 ms and never reads its result. Rank 1 is `behind` it.
@@ -334,6 +348,22 @@ mod tests {
         assert_eq!(named(&unread(|_| 60_000)), []);
         let [Straggler { rank, cost, .. }] = unread(|step| 30_000 * step).stragglers()[..] else { panic!() };
         assert!(rank.0 == 1 && (cost - 0.3 / 1.3).abs() < 0.01, "{cost}");
+    }
+
+    #[test]
+    fn a_rank_that_reads_its_results_is_not_late_beside_one_that_runs_ahead() {
+        let history = |waited, idle, seconds| History {
+            calls: 16,
+            kinds: 0,
+            waited: [waited; 3],
+            computed: 0.95,
+            idle,
+            seconds,
+        };
+        let mut paces = Paces::default();
+        paces.add(WorldRank(0), &[history(0.05, 0.7, 4.0)]);
+        paces.add(WorldRank(1), &[history(0.2, 0.0, 1.0)]);
+        assert_eq!(named(&paces), []);
     }
 
     #[test]

@@ -170,6 +170,14 @@ impl Pending {
             .map(|position| GroupRank(position as u32))
     }
 
+    /// From this member to the other end of a message that has ended, by the shorter way round. So all members of a ring
+    /// have the same, and the ends of a pipeline do not.
+    fn distance(&self) -> i64 {
+        let Some(peer) = self.peer.and(self.peer()) else { return 0 };
+        let (ahead, size) = (i64::from(peer.0) - i64::from(self.group.me.0), self.group.size() as i64);
+        if 2 * ahead.abs() > size { ahead - size * ahead.signum() } else { ahead }
+    }
+
     fn conclude(&self, receipt: Receipt) -> Result<()> {
         use tpu_dist_fabric::Error::{Died, Left};
         let (group, text) = (&self.group, &self.text);
@@ -234,8 +242,7 @@ impl Pending {
                     group.identity.shared.extensions.end(self.extension);
                 }
                 if self.ring.is_none() {
-                    let distance = self.peer.map_or(0, |peer| i64::from(peer.0) - i64::from(world.rank.0));
-                    world.recorder.note_message_wait(start_us, distance);
+                    world.recorder.note_message_wait(start_us, self.distance());
                 }
                 return self.conclude(receipt);
             }

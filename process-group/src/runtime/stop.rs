@@ -13,12 +13,16 @@ use crate::call::digest;
 use crate::diagnostics::survey::{Question, ask};
 use crate::error::{Error, Failure, Result};
 use crate::policy::stop::{Standing, decide};
+use crate::runtime::monitor;
 use crate::runtime::world::World;
+use crate::state::idle::Idle;
 use crate::state::supervisor;
 use crate::state::world::{News, WorldCore};
 
 /// How long the ranks have to answer, and how long one rank may ask for all before another takes over.
 const ASK_WAIT: Duration = Duration::from_secs(1);
+/// The longest that a call waits for the device. Another rank may need something else of this one before it launches.
+const LEAD_WAIT: Duration = Duration::from_secs(60);
 
 static HAS_NOTICE: AtomicBool = AtomicBool::new(false);
 
@@ -27,15 +31,22 @@ pub fn take_notice() {
     HAS_NOTICE.store(true, Ordering::Relaxed);
 }
 
+/// Whether this process has had a notice, or has been told to stop.
+pub fn has_notice() -> bool {
+    HAS_NOTICE.load(Ordering::Relaxed)
+}
+
 /// [`World::should_stop`] for a process that is a job by itself.
 pub fn should_stop_alone() -> bool {
-    answered(HAS_NOTICE.load(Ordering::Relaxed))
+    answered(has_notice())
 }
 
 fn answered(stops: bool) -> bool {
     static IS_TOLD: AtomicBool = AtomicBool::new(false);
     let step = supervisor::note_step();
     if stops && !IS_TOLD.swap(true, Ordering::Relaxed) {
+        // For a later world.
+        take_notice();
         supervisor::send(&FromRank::Stopping { step });
     }
     stops
@@ -64,7 +75,7 @@ fn settle(world: &WorldCore) -> Vec<WorldRank> {
 /// Settles it as soon as this rank has a notice or is held, so that the ranks stop at their very next call.
 fn keep_watch(world: &WorldCore) {
     while !world.closed.load(Ordering::Relaxed) && !world.stopping.stop.lock().is_decided() {
-        if HAS_NOTICE.load(Ordering::Relaxed) {
+        if has_notice() {
             world.stopping.stop.lock().hold();
         }
         if world.stopping.stop.lock().is_held() {
@@ -77,16 +88,47 @@ fn keep_watch(world: &WorldCore) {
     }
 }
 
+/// Waits while this host is far ahead of its device, as one is that reads no result.
+fn bound_lead(world: &Arc<WorldCore>) -> Result<()> {
+    // A region's launches are not made until it ends.
+    if world.device.regions.load(Ordering::Relaxed) > 0 {
+        return Ok(());
+    }
+    world.stopping.lead.lock().handle_step(world.launches());
+    let is_too_long = || {
+        let running = world.device.launches.running();
+        world.stopping.lead.lock().is_too_long(running, Instant::now())
+    };
+    if !is_too_long() {
+        return Ok(());
+    }
+    let (start, _idle) = (Instant::now(), Idle::begin());
+    // The launches have their own deadlines, and the next call raises their errors.
+    while start.elapsed() < LEAD_WAIT && world.check_device().is_ok() && !world.stopping.stop.lock().is_held()
+    {
+        monitor::poll(world);
+        if !is_too_long() {
+            break;
+        }
+        if world.settings.frontend.interrupted() {
+            return Err(Error::Interrupted);
+        }
+        pause(start);
+    }
+    Ok(())
+}
+
 impl World {
     /// Every rank calls this once a step. After [`take_notice`] on any of them, it turns true on all at the same call.
     ///
-    /// Until then it sends nothing and waits for nobody. `lost` is how many ranks the job has gone on without.
+    /// Until then it sends nothing, and waits only if this host is far ahead of its device. `lost` is how many ranks the job has gone on without.
     pub fn should_stop(&self, lost: u32) -> std::result::Result<bool, Failure> {
-        let (world, start) = (&self.0, Instant::now());
-        let watcher = self.stop_watcher()?;
+        let (world, watcher) = (&self.0, self.stop_watcher()?);
+        bound_lead(world)?;
+        let start = Instant::now();
         loop {
             let mut stop = world.stopping.stop.lock();
-            if HAS_NOTICE.load(Ordering::Relaxed) {
+            if has_notice() {
                 stop.hold();
             }
             if let Some(stops) = stop.handle_call(lost) {

@@ -15,6 +15,7 @@ use tpu_dist_fabric::{Endpoint, Owner, TICK};
 use crate::call::digest;
 use crate::error::{Error, Failure, Result};
 use crate::policy::health::{Departure, Health, Scope};
+use crate::policy::lead::Lead;
 use crate::policy::routes::Rules;
 use crate::policy::stop::Stop;
 use crate::settings::{Handshake, Settings};
@@ -58,6 +59,7 @@ impl News {
 #[derive(Default)]
 pub(crate) struct Stopping {
     pub stop: Mutex<Stop>,
+    pub lead: Mutex<Lead>,
     /// The ranks that have kept this one from settling it.
     pub silent: Mutex<Vec<WorldRank>>,
     /// The thread that settles it.

@@ -214,18 +214,19 @@ class Executor:
     def _marker(self) -> tuple[Program, torch.Tensor]:
         return copier(torch.int32, torch.Size([1])), self.upload("int32", [1], bytes(4))
 
+    def mark(self) -> torch.Tensor:
+        """Launches a tiny module, whose result is ready once the device has come so far."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            program, operand = self._marker
+            return program.launch([operand])[0]
+
     def notify(self, is_after: bool, has_witness: bool, name: str | None, action: Callable[[], None]) -> None:
         """A region's collectives are not timed, and a launch would cut it."""
         # If the device has failed, or Python refuses a thread as it exits, the call is only not timed.
         with guard, contextlib.suppress(RuntimeError):
             if open_in or _finished:
                 return
-            if has_witness:
-                result = self.witnesses.newest()
-            else:
-                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                    program, operand = self._marker
-                    (result,) = program.launch([operand])
+            result = self.witnesses.newest() if has_witness else self.mark()
             ends = [device_spans.begin(name, is_after)] if name and device_spans.are_wanted() else []
             stopwatch.when_ready(result, action, *ends)
 
