@@ -132,15 +132,12 @@ impl<'a> Agent<'a> {
                 break verdict;
             }
             tokio::select! {
-                            biased;
-                            Some(signal) = signals.recv() => self.handle_signal(signal),
-                            Some(event) = async { self.workers.as_mut()?.events.recv().await } => self.handle_workers(event),
-                            Some(event) = async { self.link.as_mut()?.events.recv().await } => self.handle_link(event),
-                            _ = ticks.tick() => {
-            self.follow_activity();
-            self.member.handle_tick(self.start.elapsed());
+                biased;
+                Some(signal) = signals.recv() => self.handle_signal(signal),
+                Some(event) = async { self.workers.as_mut()?.events.recv().await } => self.handle_workers(event),
+                Some(event) = async { self.link.as_mut()?.events.recv().await } => self.handle_link(event),
+                _ = ticks.tick() => self.handle_tick(),
             }
-                        }
         };
         let _ =
             tokio::time::timeout(self.plan.meeting.conf.close_timeout, self.network.close(self.link.take()))
@@ -168,6 +165,7 @@ impl<'a> Agent<'a> {
                 Action::Stop(Stop::AfterFailure) => self.request(Request::StopAfterFailure),
                 Action::Stop(Stop::Notice) => self.request(Request::Stop(Signal::SIGTERM)),
                 Action::Stop(Stop::Abandon) => self.request(Request::Abandon),
+                Action::Warn => self.request(Request::Warn),
                 Action::Dump => self.request(Request::Dump),
                 Action::Record(news) => self.record(&news),
                 Action::Say(text) => say(without_shown_tables(&text)),
@@ -194,6 +192,19 @@ impl<'a> Agent<'a> {
         self.journal.note_start(&at, self.plan.devices.workers);
         self.workers = Some(Workers::start(self.plan.clone(), at, paths)?);
         Ok(())
+    }
+
+    fn handle_tick(&mut self) {
+        let now = self.start.elapsed();
+        self.follow_activity();
+        if self.takes_notice() {
+            self.member.handle_takes_notice(now);
+        }
+        self.member.handle_tick(now);
+    }
+
+    fn takes_notice(&self) -> bool {
+        self.workers.as_ref().is_some_and(|workers| workers.activity.borrow().takes_notice)
     }
 
     fn follow_activity(&mut self) {
@@ -232,9 +243,9 @@ impl<'a> Agent<'a> {
 
     /// SIGKILL stands for the death of the guardian.
     fn handle_signal(&mut self, signal: Signal) {
-        let now = self.start.elapsed();
+        let (now, takes_notice) = (self.start.elapsed(), self.takes_notice());
         if signal == Signal::SIGUSR1 {
-            self.member.handle_warning(now);
+            self.member.handle_warning(takes_notice, now);
         }
         if RELAYED.contains(&signal) {
             return self.request(Request::Relay(signal));
@@ -243,8 +254,6 @@ impl<'a> Agent<'a> {
         let insists = signal == Signal::SIGINT && first.elapsed() > SECOND_PRESS;
         let is_announced = signal != Signal::SIGKILL && !insists;
         self.request(if is_announced { Request::Stop(signal) } else { Request::Kill });
-        let takes_notice =
-            self.workers.as_ref().is_some_and(|workers| workers.activity.borrow().takes_notice);
         let (why, code) = (format!("was stopped by {signal}"), 128 + signal as i32);
         self.member.handle_leave(Departure { why, code, is_announced, takes_notice }, now);
         if !is_announced {

@@ -2,6 +2,7 @@
 
 mod failure;
 pub mod guardian;
+mod hold;
 mod progress;
 mod ranks;
 mod recipients;

@@ -20,16 +20,17 @@ mod rules;
 mod simulation;
 mod stacks;
 mod summary;
+mod warning;
 
 pub use clock::{TICK, Time};
 pub use coordinator::{Coordinator, Output};
 pub use member::{Action, Limits, Member, Stop};
 pub use message::{
-    Assignment, Blame, Conn, Contact, Departure, Excerpt, Failure, Hello, Ledger, Order, Position, Report,
-    Stall, Verdict, WARNING_LASTS,
+    Assignment, Blame, Conn, Contact, DIED_OF_WARNING, Departure, Excerpt, Failure, Hello, Ledger, Order,
+    Position, Report, Stall, Verdict, WARNING_LASTS,
 };
 pub use news::{News, Stragglers};
-pub use outcome::{Fates, Outcome};
+pub use outcome::{Fates, Outcome, Raised};
 pub use rules::{MAX_HOSTS, Rules};
 pub use stacks::gather as gather_stacks;
 pub use summary::{describe, write_error_file};

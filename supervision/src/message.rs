@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// The longest line that either end reads. A longer one ends the connection.
 pub const MAX_LINE_BYTES: usize = 1 << 20;
-/// A rank sends at most one [`Pulse`] in this time, but for those that say `is_joined`, `takes_notice` or a first call.
+/// A rank sends at most one [`Pulse`] in this time, but for those that change a flag or tell of a first call.
 pub const PULSE_PERIOD: Duration = Duration::from_millis(250);
 
 /// A process's counts since it started. It is sent when it has changed, and as the process exits.
@@ -15,6 +15,9 @@ pub const PULSE_PERIOD: Duration = Duration::from_millis(250);
 pub struct Pulse {
     /// It has made a `tpu_dist` process group, or is making one. So it is the rank itself, and no wrapper or helper.
     pub is_joined: bool,
+    /// It has a `tpu_dist` process group now, so only calls show its progress.
+    #[serde(default)]
+    pub is_in_group: bool,
     /// It has called `should_stop`, and so outlives SIGTERM and SIGUSR1.
     pub takes_notice: bool,
     /// The collectives, messages and compiled graphs that it has begun.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import PUPPET, SPEAKER, by_rank, events
+from .harness import SPEAKER, by_rank, events
 from .test_rendezvous import Job
 
 STALLED = "no rank has made progress"
@@ -53,15 +53,19 @@ def test_a_hang_timeout_is_a_failure_that_restarts_though_the_rank_prints(lab):
 
 
 def test_output_a_reader_that_stalls_and_a_suspension_are_no_hang(lab):
-    flags = "--hang-timeout 3"
-    printing, suspended, frozen = (lab.tpurun(flags, PUPPET, "wait") for _ in range(3))
-    script = lab.script("print('line\\n' * 2_000_000)")
-    unread = lab.tpurun(flags, script, stdout=subprocess.PIPE)
-    lab.tell(printing.workers(1)[0], "while not os.path.exists('release'): print(1); time.sleep(0.1)")
-    pids = [suspended.workers(1)[0]["pid"], frozen.workers(1)[0]["ppid"]]
+    def start(script, **options):
+        return lab.tpurun("--hang-timeout 3 --no-python", "sh", "-c", script, **options)
+
+    # They print from the first moment, so that a slow start of one is no hang of another.
+    chatter = "echo ids $$ $PPID; until [ -e {} ]; do echo; sleep 0.1; done; "
+    chatter += "until [ -e release ]; do sleep 0.1; done"
+    printing, suspended, frozen = (start(chatter.format(end)) for end in ("release", "stopped", "stopped"))
+    unread = start("yes line | head -n 2000000", stdout=subprocess.PIPE)
+    pids = [int(suspended.expect(r"ids (\d+)")[0]), int(frozen.expect(r"ids \d+ (\d+)")[0])]
     try:
         for pid in pids:
             os.kill(pid, signal.SIGSTOP)
+        (lab.folder / "stopped").touch()
         time.sleep(5)
         lab.release()
     finally:
@@ -94,20 +98,20 @@ def test_the_stacks_after_a_fault_are_brief_and_follow_its_cause(lab):
 def test_real_ranks_that_hang_in_their_loaders_leave_stacks_and_records(lab, end):
     script = lab.script("""
         import time, torch, torch.distributed as dist, tpu_dist
-        dist.init_process_group("tpu_dist")
-        if dist.get_rank() == 0:
-            print("joined")
         def collate(items):
             time.sleep(600 * (items == [3]))
             return torch.ones(2)
-        for batch in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
+        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate))
+        next(batches), dist.init_process_group("tpu_dist")
+        print("joined")
+        for batch in batches:
             dist.all_reduce(batch)
     """)
-    # Output is progress while torch is imported.
+    # Output is progress while torch is imported and the loader starts.
     start = f"(while [ ! -e begun ]; do echo; sleep 0.5; done) & exec {sys.executable} -u {script}"
-    flags = "--nproc-per-node 2 --no-python" + " --hang-timeout 6" * (end != "SIGTERM")
+    flags = "--nproc-per-node 2 --no-python" + " --hang-timeout 8" * (end != "SIGTERM")
     job = lab.tpurun(flags, "sh", "-c", start, env={"TPU_DIST_HANG_WARNING": 4})
-    job.expect("joined")
+    job.expect("joined", 2)
     (lab.folder / "begun").touch()
     job.expect(r"the job (goes on|fails after).*\n  ranks 0,1:\n.*\n.*worker.py.*, line 9 in <module>")
     if end == "SIGTERM":
@@ -116,6 +120,18 @@ def test_real_ranks_that_hang_in_their_loaders_leave_stacks_and_records(lab, end
     assert re.search(
         r"ranks 0,1:\n(.*\n)?.*worker.py.*, line 9 in.*records of 2 of 2 ranks", summary, re.S
     ), job
+
+
+def test_output_is_progress_again_once_the_group_is_destroyed(lab):
+    script = lab.script("""
+        import time, torch.distributed as dist, tpu_dist
+        dist.init_process_group("tpu_dist")
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(6)
+    """)
+    start = f"(while :; do echo; sleep 0.2; done) & exec {sys.executable} {script}"
+    lab.tpurun("--hang-timeout 4 --no-python", "sh", "-c", start).finish()
 
 
 def test_what_a_successful_worker_leaves_behind_is_no_hang(lab):

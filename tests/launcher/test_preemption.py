@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -33,6 +34,8 @@ SAVER = """
         "bash -c 'RUN; true' 2>&1 | tee log",
         "exec > >(tee log); RUN; true",
         "yes | RUN",
+        "exec timeout 7d RUN",
+        "timeout 7d RUN | tee log",
         "trap 'rm scratch' EXIT; RUN; true",
         "trap 'echo trapped' TERM; RUN; true",
         "trap 'echo trapped' TERM; trap 'rm scratch' EXIT; RUN; true",
@@ -47,6 +50,77 @@ def test_a_script_saves_in_peace_behind_any_wrapper(lab, wrapper):
     assert "saved True" in job.finish(143).out and not alive(helper)
     assert ("trapped" in job.out) == ("trapped" in wrapper)
     assert job.err.endswith("was stopped by SIGTERM; every rank finished by itself\n")
+
+
+# It writes more than a pipe holds as it saves.
+TALKER = """
+    import signal, sys, time
+    def save(*_):
+        print(("x" * 99 + "\\n") * 1000 + "saved")
+        open("saved", "w").close()
+        if sys.argv[1:]:
+            raise OSError(28, "No space left on device")
+        sys.exit()
+    for number in signal.SIGTERM, signal.SIGQUIT:
+        signal.signal(number, save)
+    print("ready", file=sys.stderr)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("shell", "wrapper", "number"),
+    [
+        ("bash", "RUN && touch done", signal.SIGTERM),
+        ("bash", "RUN && touch done", signal.SIGQUIT),
+        ("sh", "set -e; RUN; touch done", signal.SIGTERM),
+        ("bash", "(RUN && touch done) | cat; touch done", signal.SIGTERM),
+        ("bash", "timeout 7d sh -c 'RUN; touch done'; touch done", signal.SIGTERM),
+        ("bash", "out=$(RUN | cat); touch done", signal.SIGTERM),
+        ("bash", "while read -r line; do echo $line; done < <(RUN); touch done", signal.SIGTERM),
+        ("bash", "trap 'echo bye' EXIT; while read -r line; do :; done < <(RUN); touch done", signal.SIGTERM),
+    ],
+)
+def test_a_shell_neither_blocks_a_save_nor_goes_on_after_it(lab, shell, wrapper, number):
+    script = lab.script(wrapper.replace("RUN", f"{sys.executable} -u {lab.script(TALKER)}"), "run.sh")
+    job = lab.tpurun("--no-python --shutdown-timeout 600", shell, script)
+    job.expect("ready")
+    job.popen.send_signal(number)
+    assert job.finish(128 + number).err.endswith("; every rank finished by itself\n")
+    assert (lab.folder / "saved").exists() and not (lab.folder / "done").exists()
+    assert ("bye" in job.out) == ("bye" in wrapper)
+
+
+@pytest.mark.parametrize("wrapper", ["exec RUN", "RUN; true", "timeout 7d RUN; true"])
+def test_the_summary_has_the_exception_of_a_save(lab, wrapper):
+    script = wrapper.replace("RUN", f"{sys.executable} -u {lab.script(TALKER)} fail")
+    job = lab.tpurun("--no-python --log-dir logs", "bash", "-c", script)
+    job.expect("ready")
+    job.popen.terminate()
+    message = "OSError: [Errno 28] No space left on device"
+    assert f"rank 0 failed; rank 0 raised {message}\n" in job.finish(143).err
+    assert events(job, "stopped")[0]["raised"] == [{"rank": 0, "message": message}]
+
+
+def test_the_child_of_a_parent_that_only_waits_gets_the_signal_within_the_grace(lab):
+    parent = """
+        import signal, subprocess, sys
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        sys.exit(subprocess.call([sys.executable, "-u", sys.argv[1]]))
+    """
+    job = lab.tpurun("--shutdown-timeout 9", lab.script(parent, "parent.py"), lab.script(TALKER))
+    job.expect("ready")
+    signalled = time.time()
+    job.popen.terminate()
+    assert "saved" in job.finish(143).out and (lab.folder / "saved").stat().st_mtime > signalled + 5
+
+
+def test_a_hangup_is_a_notice_to_ranks_that_take_one(lab):
+    job = lab.tpurun("", SPEAKER, "wait")
+    lab.tell(job.workers(1)[0], "take_notice(); time.sleep(0.3); print('known')")
+    job.expect("known")
+    job.popen.send_signal(signal.SIGHUP)
+    assert "saved" in job.finish(129).out and "every rank finished by itself" in job.err
 
 
 @pytest.mark.parametrize("wrapper", ["RUN | cat", "trap 'kill -USR1 $!' USR1; RUN & wait; wait"])
@@ -216,3 +290,60 @@ def test_an_exit_after_slurms_warning_spends_no_restart_and_lets_the_others_save
     assert column(job.workers(4), "TORCHELASTIC_RESTART_COUNT") == ["0"] * 4
     lab.release()
     assert job.finish().out.count("saved") == 2 and "dump_after_fault" not in job.out
+
+
+@pytest.mark.parametrize("code", [0, 99])
+def test_a_warning_at_the_start_is_kept_until_ranks_have_stopped_on_it(lab, code):
+    job = lab.tpurun("--max-restarts 1", SPEAKER, "wait")
+    job.workers(1)
+    job.popen.send_signal(signal.SIGUSR1)
+    lab.tell(job.workers(2)[1], f"take_notice(code={code})")
+    job.expect("saved")
+    if code:
+        lab.tell(job.workers(3)[2], "take_notice(); time.sleep(1); sys.exit()")
+    assert job.finish().out.count("saved") == 1 and "restart 1 of" not in job.err
+
+
+def test_a_warning_between_two_attempts_is_kept(lab):
+    job = lab.tpurun("--max-restarts 3", SPEAKER, "wait")
+    for attempt in range(3):
+        lab.tell(job.workers(attempt + 1)[attempt], "sys.exit(3)")
+    job.expect("backing off for 2 s")
+    job.popen.send_signal(signal.SIGUSR1)
+    lab.tell(job.workers(4)[3], "take_notice()")
+    assert "stopped on notice at step 7" in job.finish().err
+
+
+def test_a_bug_after_a_warning_that_the_script_handles_itself_spends_a_restart(lab):
+    job = lab.tpurun("--max-restarts 1", SPEAKER, "wait")
+    for attempt in range(2):
+        order = "step(); signal.signal(signal.SIGUSR1, lambda *_: 1 / 0); print('armed')"
+        lab.tell(job.workers(attempt + 1)[attempt], order)
+        job.expect("armed", attempt + 1)
+        job.popen.send_signal(signal.SIGUSR1)
+    assert "has used its 1 restart" in job.finish(1).err
+
+
+@pytest.mark.parametrize(("code", "restarts"), [(143, 1), (99, 1), (143, 0)])
+def test_an_exit_after_a_ranks_own_notice_spends_no_restart(lab, code, restarts):
+    job = lab.tpurun(f"--max-restarts {restarts}", SPEAKER, "wait")
+    [worker] = job.workers(1)
+    lab.tell(worker, f"take_notice(code={code})")
+    job.expect("armed")
+    os.kill(worker["pid"], signal.SIGTERM)
+    if restarts:
+        assert job.workers(2)[1]["TORCHELASTIC_RESTART_COUNT"] == "0"
+        lab.release()
+    assert f"exited with code {code} after a notice" in job.finish(0 if restarts else code).err
+
+
+@pytest.mark.parametrize("flags", ["", "--max-lost-workers 1"])
+def test_an_exception_in_the_save_is_a_failure_that_spends_a_restart(lab, flags):
+    job = lab.tpurun(f"--nproc-per-node 2 --max-restarts 1 {flags}", SPEAKER, "wait")
+    for started in 2, 4:
+        failing, other = job.workers(started)[-2:]
+        lab.tell(failing, "step(); take_notice(lambda: 1 / 0)")
+        lab.tell(other, "take_notice()")
+        job.expect("armed", started)
+        os.kill(failing["pid"], signal.SIGUSR1)
+    assert "has used its 1 restart" in job.finish(1).err and job.out.count("saved") == 2

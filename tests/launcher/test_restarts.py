@@ -63,6 +63,27 @@ def test_a_host_that_is_the_cause_twice_gives_way_to_a_spare(lab):
     assert "gives way to a spare" in good.finish().err and bad.finish().out.count("started") == 2
 
 
+@pytest.mark.parametrize("spare_fails", [False, True])
+def test_an_early_exception_of_one_host_is_tried_on_the_spare(lab, spare_fails):
+    job = Job(lab, "--nnodes 2 --max-restarts 5 --rdzv-id spares")
+    good, bad = job.host(), job.host()
+    bad.workers(1)
+    spare = job.host()
+    spare.expect("waiting for a place in the job")
+    for attempt in 0, 1:
+        lab.tell(bad.workers(attempt + 1)[attempt], "open('absent')")
+    [worker] = spare.workers(1)
+    lab.tell(worker, "open('absent')") if spare_fails else lab.release()
+    assert ("failed twice in the same way" in good.finish(int(spare_fails)).err) == spare_fails
+
+
+def test_a_notice_between_two_equal_exceptions_breaks_their_series(lab):
+    job = lab.tpurun("--max-restarts 5", SPEAKER, "wait")
+    for attempt, order in enumerate(["{}[1]", "send(stopping={'step': 7}); sys.exit(99)", "{}[1]", "exit()"]):
+        lab.tell(job.workers(attempt + 1)[attempt], order)
+    assert "restart 2 of 5" in job.finish().err
+
+
 @pytest.mark.parametrize("flag", ["--hang-timeout", "--no-restart-on"])
 def test_hosts_must_agree(lab, flag):
     job = Job(lab, "--nnodes 2")

@@ -100,6 +100,11 @@ impl Ranks {
         !self.peers.is_empty()
     }
 
+    /// Whether a process has ended whose last messages may still be on their way.
+    pub fn has_unheard_dead(&self) -> bool {
+        self.peers.values().any(|peer| tree::Process::read(peer.pid).is_none_or(|process| process.is_zombie))
+    }
+
     /// The processes of a worker that have joined a group, or else the oldest. A forked child may keep a connection
     /// open, so only those count that still live.
     pub fn of_worker(&self, local_rank: u32) -> Vec<&Peer> {
@@ -176,9 +181,11 @@ impl Ranks {
                 let has_begun = pulse.calls > 0 || pulse.steps > 0;
                 self.has_joined |= pulse.is_joined;
                 self.has_called |= pulse.calls > 0;
+                let has_moved =
+                    (pulse.is_joined, pulse.is_in_group) != (before.is_joined, before.is_in_group);
                 if pulse.progress != before.progress && has_begun {
                     return Heard::Training;
-                } else if pulse.progress != before.progress || pulse.is_joined != before.is_joined {
+                } else if pulse.progress != before.progress || has_moved {
                     return Heard::Life;
                 }
             }

@@ -21,10 +21,16 @@ pub struct Recipients {
     pub trapping: Vec<Process>,
     /// Shells that may have one. With a trap on EXIT, bash catches every fatal signal only to die of it.
     pub doubtful: Vec<Process>,
+    /// Shells that have none.
+    pub plain: Vec<Process>,
+    /// The program `timeout`, which must not get the signal: it would pass it to its whole process group.
+    pub timeouts: Vec<Process>,
 }
 
 pub struct Script {
     pub process: Process,
+    /// The signal as it is to get it.
+    pub signal: Signal,
     pub takes_notice: bool,
     /// A wrapper above it may pass the signal on.
     pub is_below_trap: bool,
@@ -63,12 +69,13 @@ impl Search<'_> {
     fn visit(&mut self, process: Process, is_below_trap: bool) {
         let is_rank = self.ranks.iter().any(|rank| rank.pid == process.pid);
         let children: Vec<_> = self.tree.children(process.pid).filter(|child| !child.is_zombie).collect();
-        let is_shell = SHELLS.contains(&program(process.pid).as_str());
+        let program = program(process.pid);
+        let (is_shell, is_timeout) = (SHELLS.contains(&program.as_str()), program == "timeout");
         let wraps_joined = self.ranks_below(process).any(|rank| rank.pulse.is_joined);
-        let traps = process.catches(self.signal);
+        let traps = process.catches(self.signal) && !is_timeout;
         // A process that has only imported torch may be the helper of a script that handles the signal itself.
         let wraps_rank = wraps_joined || (!traps && self.ranks_below(process).next().is_some());
-        let wraps = wraps_rank || (is_shell && !children.is_empty());
+        let wraps = wraps_rank || ((is_shell || is_timeout) && !children.is_empty());
         if is_rank || !wraps {
             return self.add_script(process, is_below_trap);
         }
@@ -76,6 +83,10 @@ impl Search<'_> {
             self.found.doubtful.push(process);
         } else if traps {
             self.found.trapping.push(process);
+        } else if is_shell {
+            self.found.plain.push(process);
+        } else if is_timeout {
+            self.found.timeouts.push(process);
         }
         for child in children {
             let leads_to_rank = self.ranks.iter().any(|rank| rank.pid == child.pid)
@@ -88,7 +99,10 @@ impl Search<'_> {
 
     fn add_script(&mut self, process: Process, is_below_trap: bool) {
         let takes_notice = self.ranks.iter().any(|rank| rank.pid == process.pid && rank.pulse.takes_notice);
-        self.found.scripts.push(Script { process, takes_notice, is_below_trap });
+        // `should_stop` does not handle SIGHUP.
+        let would_die_of_hangup = self.signal == Signal::SIGHUP && !process.catches(self.signal);
+        let signal = if takes_notice && would_die_of_hangup { Signal::SIGTERM } else { self.signal };
+        self.found.scripts.push(Script { process, signal, takes_notice, is_below_trap });
     }
 
     fn ranks_below(&self, process: Process) -> impl Iterator<Item = &&Peer> {

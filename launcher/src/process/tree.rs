@@ -21,6 +21,14 @@ pub enum Exit {
 }
 
 impl Exit {
+    fn of_wait_status(status: i32) -> Self {
+        if libc::WIFEXITED(status) {
+            Self::Code(libc::WEXITSTATUS(status))
+        } else {
+            Self::Signal(libc::WTERMSIG(status))
+        }
+    }
+
     /// As a shell reports it.
     pub fn code(self) -> i32 {
         match self {
@@ -53,12 +61,7 @@ pub fn reap() -> (Vec<(Pid, Exit)>, bool) {
         if pid <= 0 {
             return (ended, pid == 0);
         }
-        let exit = if libc::WIFEXITED(status) {
-            Exit::Code(libc::WEXITSTATUS(status))
-        } else {
-            Exit::Signal(libc::WTERMSIG(status))
-        };
-        ended.push((Pid::from_raw(pid), exit));
+        ended.push((Pid::from_raw(pid), Exit::of_wait_status(status)));
     }
 }
 
@@ -94,6 +97,20 @@ impl Process {
 
     pub fn is_alive(&self) -> bool {
         Self::read(self.pid).is_some_and(|now| now.start_time == self.start_time && !now.is_zombie)
+    }
+
+    /// How it has ended, for as long as its parent has not collected it.
+    pub fn exit(&self) -> Option<Exit> {
+        let stat = Stat::from_file(format!("/proc/{}/stat", self.pid)).ok()?;
+        stat.exit_code
+            .filter(|_| stat.starttime == self.start_time && stat.state == 'Z')
+            .map(Exit::of_wait_status)
+    }
+
+    pub fn resume(&self) {
+        if self.is_alive() {
+            let _ = kill(self.pid, Signal::SIGCONT);
+        }
     }
 
     pub fn catches(&self, signal: Signal) -> bool {

@@ -26,13 +26,16 @@ use crate::flight::{self, Record};
 use crate::output::{Pump, say_lost};
 use crate::plan::{AttemptPaths, Plan};
 use crate::rendezvous::{
-    Assignment, Excerpt, Failure, Fates, Outcome, Stall, Stragglers, TICK, WARNING_LASTS,
+    Assignment, DIED_OF_WARNING, Excerpt, Failure, Fates, Outcome, Raised, Stall, Stragglers, TICK,
+    WARNING_LASTS,
 };
 use crate::text::seconds;
 
 /// After a failure, ranks that use tpu_dist get this long to notice it and write their flight records. What
 /// the workers leave behind gets as long to end by itself.
 const LINGER: Duration = Duration::from_secs(1);
+/// For the last messages of a worker that has failed. A child that it forked may keep its connection open.
+const LAST_MESSAGES: Duration = Duration::from_millis(100);
 /// How long ranks have to answer with their stacks.
 const STACK_TIMEOUT: Duration = Duration::from_millis(2500);
 /// For the last output to reach a slow disk.
@@ -45,6 +48,8 @@ const CANNOT_RUN: i32 = 126;
 pub enum Request {
     /// Pass the signal to each rank, and carry on.
     Relay(Signal),
+    /// Pass SIGUSR1 to the ranks that call `should_stop`, which have missed it.
+    Warn,
     /// Send the signal to the ranks and then to the rest, and kill what is left after the grace period.
     Stop(Signal),
     StopAfterFailure,
@@ -177,7 +182,7 @@ impl Attempt {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         self.start_all().await;
-        while self.reap() {
+        while self.reap().await {
             self.continue_stopping();
             tokio::select! {
                 _ = exits.recv() => {}
@@ -220,6 +225,17 @@ impl Attempt {
         self.pass_on_stragglers();
     }
 
+    /// What an exit means depends on whether `Stopping` came before it.
+    async fn hear_the_dead(&mut self) {
+        let until_all_heard = async {
+            while self.ranks.has_unheard_dead() {
+                let heard = self.ranks.hear().await;
+                self.note(heard);
+            }
+        };
+        let _ = timeout(LAST_MESSAGES, until_all_heard).await;
+    }
+
     fn outcome(&mut self, failures: &[Failure]) -> Outcome {
         let mut fates = Fates::default();
         for worker in &self.workers {
@@ -230,6 +246,9 @@ impl Attempt {
                 Fate::Killed => &mut fates.killed,
             };
             ranks.push(self.at.first_rank + worker.local_rank);
+            if failures.iter().all(|failure| failure.local_rank != worker.local_rank) {
+                fates.add_raised(self.raised(worker));
+            }
         }
         // After a fault, a rank that ended in good order was still somewhere when it was told to.
         let (answered, has_failed): (Vec<_>, _) =
@@ -298,7 +317,7 @@ impl Attempt {
     }
 
     /// Notes who has ended, and says whether any descendant is left.
-    fn reap(&mut self) -> bool {
+    async fn reap(&mut self) -> bool {
         let (ended, any_left) = tree::reap();
         let mut failed = Vec::new();
         for (pid, exit) in ended {
@@ -309,6 +328,12 @@ impl Attempt {
                 self.progress.note_life();
                 failed.extend((exit != Exit::Code(0)).then_some(pid));
             }
+        }
+        if !failed.is_empty() {
+            self.hear_the_dead().await;
+        }
+        for worker in self.workers.iter_mut().filter(|worker| failed.contains(&worker.pid)) {
+            worker.is_after_notice = self.ranks.stopped_at.is_some();
         }
         if !self.cut_short {
             let workers = self.workers.iter().filter(|worker| failed.contains(&worker.pid));
@@ -345,12 +370,13 @@ impl Attempt {
         if !matches!(request, Request::Dump) {
             self.pumps().for_each(Pump::make_room);
         }
-        if !matches!(request, Request::Relay(_) | Request::Dump) {
+        if !matches!(request, Request::Relay(_) | Request::Warn | Request::Dump) {
             self.cut_short |= self.workers.iter().any(|worker| worker.ended.is_none());
             self.survey = None;
         }
         match request {
             Request::Relay(signal) => self.relay(signal),
+            Request::Warn => self.warn(),
             Request::Dump => self.begin_survey(),
             Request::StopAfterFailure => self.stop_after_failure(),
             Request::Abandon => self.abandon(),
@@ -367,9 +393,23 @@ impl Attempt {
         self.alive().for_each(|worker| worker.relay(&tree, &self.ranks.of_worker(worker.local_rank), signal));
     }
 
+    /// One rank's notice reaches all. The others may not have their handlers yet.
+    fn warn(&self) {
+        let tree = Tree::read();
+        for worker in self.alive().filter(|_| self.ranks.stopped_at.is_none()) {
+            let ranks = self.ranks.of_worker(worker.local_rank);
+            if ranks.iter().any(|rank| rank.pulse.takes_notice) {
+                worker.relay(&tree, &ranks, Signal::SIGUSR1);
+            }
+        }
+    }
+
     /// Whether the ranks may be saving their work, which the exit of one of them must not cut short.
     fn has_notice(&self) -> bool {
-        self.ranks.stopped_at.is_some() || self.warned.is_some_and(|warned| warned.elapsed() < WARNING_LASTS)
+        let is_warned = self.warned.is_some_and(|warned| warned.elapsed() < WARNING_LASTS);
+        let mut exits = self.workers.iter().filter_map(|worker| worker.ended);
+        self.ranks.stopped_at.is_some()
+            || (is_warned && exits.any(|(exit, _)| exit.code() == DIED_OF_WARNING))
     }
 
     fn failure(&self, worker: &Worker) -> Option<Failure> {
@@ -390,8 +430,18 @@ impl Attempt {
             pid: Some(worker.pid.as_raw()),
             message: evidence.message,
             trace: evidence.trace,
+            is_after_notice: worker.is_after_notice && !stopped,
             ..failure
         })
+    }
+
+    /// The exception of a worker that failed after it was told to stop.
+    fn raised(&self, worker: &Worker) -> Option<Raised> {
+        let (_, ended) = worker.ended.filter(|_| worker.fate() == Fate::Failed)?;
+        let error_file = self.paths.of_rank(worker.local_rank, "error.json");
+        let evidence = examine(true, ended, error_file.as_deref(), &worker.pumps[1].tail.lock());
+        let message = evidence.message.lines().next()?.to_owned();
+        Some(Raised { rank: self.at.first_rank + worker.local_rank, message })
     }
 
     fn new_failure(&self, local_rank: u32, how: String, code: i32, at: SystemTime) -> Failure {
@@ -406,6 +456,7 @@ impl Attempt {
             message: String::new(),
             trace: String::new(),
             blame: None,
+            is_after_notice: false,
         }
     }
 }

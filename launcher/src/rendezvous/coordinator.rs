@@ -227,7 +227,7 @@ impl Coordinator {
             Report::Ping { sent } => return self.pong(conn, sent),
             Report::StoreReady => self.release(usize::MAX),
             Report::Failing(failure) => {
-                self.interrupt(&summary::headline(&failure), Cause::Failure);
+                self.interrupt(&summary::headline(&failure), self.cause_of(&failure));
                 self.setback.record([failure]);
             }
             Report::Lost(failure) => self.lose_worker(failure),
@@ -378,7 +378,6 @@ impl Coordinator {
     /// Ends the running attempt, if there is one.
     fn interrupt(&mut self, reason: &str, cause: Cause) {
         if matches!(self.phase, Phase::Running { .. }) {
-            let cause = if cause == Cause::Failure && self.warned.is_some() { Cause::Notice } else { cause };
             let after_failure = matches!(cause, Cause::Failure | Cause::Hang);
             self.phase = Phase::Stopping(cause);
             self.setback.reason = reason.to_owned();

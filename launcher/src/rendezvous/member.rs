@@ -13,6 +13,7 @@ use super::message::{
 use super::news::{News, Stragglers};
 use super::outcome::Outcome;
 use super::stacks;
+use super::warning::Warning;
 use crate::text::seconds;
 
 /// An idle host pings this often, because the answer says whom the job waits for.
@@ -52,6 +53,8 @@ pub enum Action {
     /// Clear the store and start the workers, before any later action.
     Start(Box<Assignment>),
     Stop(Stop),
+    /// Send SIGUSR1 to the ranks that call `should_stop`.
+    Warn,
     /// Answer with `handle_stacks`.
     Dump,
     Say(String),
@@ -93,6 +96,8 @@ pub struct Member {
     stays_until: Option<Time>,
     has_notice: bool,
     stall: Stall,
+    /// The last SIGUSR1, and when the coordinator last heard of one.
+    warning: Warning,
     warned: Option<Time>,
     idle_since: Time,
     said: Option<(Time, String)>,
@@ -117,6 +122,7 @@ impl Member {
             stays_until: None,
             has_notice: false,
             stall: Stall::Moving,
+            warning: Warning::default(),
             warned: None,
             idle_since: now,
             said: None,
@@ -189,6 +195,7 @@ impl Member {
                 (self.busy, self.has_run, self.stopping, self.said) = (true, true, false, None);
                 (self.job, self.last_chance) = (Some(assignment.job), assignment.last_chance);
                 (self.setback, self.stall, self.warned) = (Verdict::default(), Stall::Moving, None);
+                self.warning.note_start();
                 let first = assignment.group_rank == 0;
                 self.actions.push_back(Action::Start(assignment));
                 if first {
@@ -200,7 +207,12 @@ impl Member {
             }
             Order::Dump if self.busy => self.actions.push_back(Action::Dump),
             Order::Start(_) | Order::Dump => {}
-            Order::News(news) => self.actions.push_back(Action::Record(news)),
+            Order::News(news) => {
+                if matches!(*news, News::Stopped { step: Some(_), .. }) {
+                    self.warning.note_stop();
+                }
+                self.actions.push_back(Action::Record(news));
+            }
             Order::Stop { reason, after_failure } => {
                 if self.busy && !self.stopping {
                     self.say(format!("{reason}; stopping this host's workers"));
@@ -258,6 +270,9 @@ impl Member {
 
     pub fn handle_ended(&mut self, succeeded: bool, failures: Vec<Failure>, outcome: Outcome, now: Time) {
         (self.busy, self.idle_since) = (false, now);
+        if outcome.stopped_at.is_some() {
+            self.warning.note_stop();
+        }
         self.setback.record(failures);
         self.setback.stacks = stacks::brief(&outcome.stacks);
         if self.has_notice {
@@ -283,8 +298,21 @@ impl Member {
         self.send(Report::Stragglers(stragglers));
     }
 
-    /// The driver has relayed SIGUSR1.
-    pub fn handle_warning(&mut self, now: Time) {
+    /// The driver has had SIGUSR1, and relayed it to the workers if there are any. `takes_notice` if they call `should_stop`.
+    pub fn handle_warning(&mut self, takes_notice: bool, now: Time) {
+        self.warning = Warning::new(takes_notice, now);
+        self.report_warning(now);
+    }
+
+    /// A rank calls `should_stop`. Call it as often as you like.
+    pub fn handle_takes_notice(&mut self, now: Time) {
+        if self.busy && !self.stopping && self.warning.deliver(now) {
+            self.actions.push_back(Action::Warn);
+            self.report_warning(now);
+        }
+    }
+
+    fn report_warning(&mut self, now: Time) {
         if self.busy && self.warned.is_none_or(|warned| now >= warned + WARNING_PERIOD) {
             self.warned = Some(now);
             self.send(Report::Warned);

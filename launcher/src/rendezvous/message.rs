@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use tpu_dist_supervision::Stacks;
 
@@ -12,8 +13,12 @@ use super::clock::Time;
 use super::news::{News, Stragglers};
 use super::outcome::Outcome;
 
-/// Workers that fail within this time of SIGUSR1 have stopped because of it.
+/// For how long SIGUSR1 is kept for ranks that have missed it, and explains a worker's death of it.
 pub const WARNING_LASTS: Duration = Duration::from_secs(600);
+/// The code of a worker that SIGUSR1 has killed.
+pub const DIED_OF_WARNING: i32 = 128 + Signal::SIGUSR1 as i32;
+/// Python's exit code after an exception that nothing caught.
+pub const UNCAUGHT: i32 = 1;
 
 /// Identifies a connection to the coordinator. Later ones have larger numbers.
 pub type Conn = u64;
@@ -186,6 +191,18 @@ pub struct Failure {
     pub trace: String,
     /// Set if a collective's error ended it.
     pub blame: Option<Blame>,
+    /// `should_stop` had turned true on its host.
+    #[serde(default)]
+    pub is_after_notice: bool,
+}
+
+impl Failure {
+    /// Whether a script would choose this end once it has saved. An exception or a crash is no such end.
+    pub fn is_orderly(&self) -> bool {
+        let is_crash = Signal::try_from(self.code.saturating_sub(128))
+            .is_ok_and(|signal| ![Signal::SIGTERM, Signal::SIGUSR1].contains(&signal));
+        self.code != UNCAUGHT && !is_crash && self.blame.is_none()
+    }
 }
 
 /// The error of a collective, and the ranks that it names: missing, lost, or making another call.

@@ -25,6 +25,7 @@ impl Outcome {
         self.fates.killed.extend(other.fates.killed);
         self.fates.signalled.extend(other.fates.signalled);
         self.fates.failed.extend(other.fates.failed);
+        self.fates.add_raised(other.fates.raised);
         super::stacks::gather(&mut self.stacks, &other.stacks);
         self.stopped_at = self.stopped_at.max(other.stopped_at);
         self.has_joined |= other.has_joined;
@@ -49,9 +50,28 @@ pub struct Fates {
     pub failed: Vec<u32>,
     /// Their host never said.
     pub lost: Vec<u32>,
+    /// Of the lowest few ranks that failed after they were told to stop.
+    #[serde(default)]
+    pub raised: Vec<Raised>,
+}
+
+/// The exception that ended a rank.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Raised {
+    pub rank: u32,
+    /// `OSError: [Errno 28] No space left on device`.
+    pub message: String,
 }
 
 impl Fates {
+    const MAX_RAISED: usize = 8;
+
+    pub fn add_raised(&mut self, raised: impl IntoIterator<Item = Raised>) {
+        self.raised.extend(raised);
+        self.raised.sort_by_key(|raised| raised.rank);
+        self.raised.truncate(Self::MAX_RAISED);
+    }
+
     pub fn describe(&self) -> String {
         let kinds = [
             (&self.killed, "was killed", "were killed"),
@@ -67,7 +87,10 @@ impl Fates {
         });
         match clauses.collect::<Vec<_>>().join(", and ") {
             none if none.is_empty() => "every rank finished by itself".to_owned(),
-            some => some,
+            some => match self.raised.first() {
+                Some(Raised { rank, message }) => format!("{some}; rank {rank} raised {message}"),
+                None => some,
+            },
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::message::{Failure, Verdict};
+use super::message::{Failure, UNCAUGHT, Verdict};
 use super::outcome::Outcome;
 
 /// The first restart does not wait. The second waits this long, and each further one twice as long as the last.
@@ -10,8 +10,6 @@ const FIRST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// An attempt that ran this long was healthy.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
-/// Python's exit code after an exception that nothing caught.
-const UNCAUGHT: i32 = 1;
 const SYNTAX_ERRORS: [&str; 3] = ["SyntaxError", "IndentationError", "TabError"];
 /// Parts of the names of exceptions that come from the network or a peer, and may pass.
 const TRANSIENT: [&str; 9] = [
@@ -40,8 +38,15 @@ impl Policy {
         Self { final_codes, ..Self::default() }
     }
 
-    /// Why a restart would not help. Call it once for each failed attempt, which `ran` so long.
-    pub fn objection(&mut self, verdict: &Verdict, outcome: &Outcome, ran: Duration) -> Option<String> {
+    /// Why a restart would not help. Call it once for each failed attempt, which `ran` so long. If the host that
+    /// caused it `gives_way` to a spare, the same exception may not come again.
+    pub fn objection(
+        &mut self,
+        verdict: &Verdict,
+        outcome: &Outcome,
+        ran: Duration,
+        gives_way: bool,
+    ) -> Option<String> {
         let previous = self.early_exception.take();
         if let Some(why) = self.listed_code(verdict) {
             return Some(why);
@@ -54,8 +59,16 @@ impl Policy {
             return Some("the script does not compile".to_owned());
         }
         self.early_exception = Some(exception).filter(|exception| exception.is_lasting(root));
-        (self.early_exception.is_some() && self.early_exception == previous)
+        (self.early_exception.is_some() && self.early_exception == previous && !gives_way)
             .then(|| "it failed twice in the same way before its first collective".to_owned())
+    }
+
+    /// An attempt that `ran` so long was stopped with no failure.
+    pub fn note_no_failure(&mut self, ran: Duration) {
+        self.early_exception = None;
+        if ran >= HEALTHY_RUN {
+            self.next_delay = Duration::ZERO;
+        }
     }
 
     pub fn listed_code(&self, verdict: &Verdict) -> Option<String> {
@@ -126,6 +139,7 @@ mod tests {
             message: String::new(),
             trace: trace.to_owned(),
             blame: None,
+            is_after_notice: false,
         };
         Verdict { failures: vec![failure], ..Verdict::default() }
     }
@@ -139,7 +153,7 @@ mod tests {
     /// Of three equal failures, the number of the first that is not restarted.
     fn last_attempt(verdict: &Verdict, outcome: &Outcome, ran: Duration) -> Option<u32> {
         let mut policy = Policy::new(vec![42]);
-        (1..=3).find(|_| policy.objection(verdict, outcome, ran).is_some())
+        (1..=3).find(|_| policy.objection(verdict, outcome, ran, false).is_some())
     }
 
     #[test]
@@ -179,6 +193,19 @@ mod tests {
             let outcome = Outcome { has_joined, has_called, has_used_store, ..Outcome::default() };
             assert_eq!(last_attempt(&verdict, &outcome, ran), last, "{outcome:?}");
         }
+    }
+
+    #[test]
+    fn an_attempt_that_does_not_fail_breaks_a_series() {
+        let (verdict, outcome) = (verdict(1, &raised("main", "KeyError: 'lr'")), Outcome::default());
+        let mut policy = Policy::default();
+        let delays = [599, 599, 600, 0].map(|ran| {
+            assert_eq!(policy.objection(&verdict, &outcome, Duration::ZERO, false), None);
+            let delay = policy.next_delay(Duration::ZERO);
+            policy.note_no_failure(Duration::from_secs(ran));
+            delay.as_secs()
+        });
+        assert_eq!(delays, [0, 1, 2, 0]);
     }
 
     #[test]

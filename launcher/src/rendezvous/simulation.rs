@@ -52,6 +52,8 @@ enum Event {
 #[derive(Debug, Clone, Copy)]
 enum Fault {
     WorkerFails,
+    /// With this code, and whether `should_stop` had turned true.
+    WorkerExits(i32, bool),
     /// The machine vanishes, workers and all, and tells nobody.
     PowerOff,
     Terminate,
@@ -273,7 +275,8 @@ impl World {
     fn inflict(&mut self, host: usize, fault: Fault) {
         let now = self.now;
         match fault {
-            Fault::WorkerFails => {
+            Fault::WorkerFails => self.inflict(host, Fault::WorkerExits(7, false)),
+            Fault::WorkerExits(code, is_after_notice) => {
                 let Some(at) = self.hosts[host].running.as_ref().filter(|_| !self.hosts[host].stopping)
                 else {
                     return;
@@ -283,8 +286,9 @@ impl World {
                     local_rank: 0,
                     host: format!("host{host}"),
                     pid: None,
-                    how: "exited with code 7".to_owned(),
-                    code: 7,
+                    how: format!("exited with code {code}"),
+                    code,
+                    is_after_notice,
                     at: self.now,
                     message: String::new(),
                     trace: String::new(),
@@ -299,7 +303,7 @@ impl World {
                 let departure = Departure { why, code: 143, is_announced: true, takes_notice };
                 self.with_member(host, |member| member.handle_leave(departure, now));
             }
-            Fault::Warn => self.with_member(host, |member| member.handle_warning(now)),
+            Fault::Warn => self.with_member(host, |member| member.handle_warning(false, now)),
             Fault::Stall(stall) => self.with_member(host, |member| member.handle_stall(stall)),
             Fault::PowerOff => {
                 self.end_workers(host);
@@ -410,6 +414,7 @@ impl World {
                 }
                 Action::Start(at) => self.start_workers(host, *at),
                 Action::Stop(_) => self.stop_workers(host),
+                Action::Warn => unreachable!("these workers never say that they take notice"),
                 Action::Dump => {
                     let first_rank = self.hosts[host].running.as_ref().unwrap().first_rank;
                     let mut stacks = Stacks::default();

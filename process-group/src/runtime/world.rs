@@ -72,7 +72,7 @@ fn leave(world: &Arc<WorldCore>) {
         return;
     }
     world.credentials.lock().take();
-    supervisor::send_pulse();
+    supervisor::note_world_closed();
     world.close_communicators(&world.communicators());
     // A transfer that has begun cannot be taken back, and its sender needs this rank's mailbox to go on.
     let (start, may_come) =
@@ -230,6 +230,7 @@ impl World {
 
         let any_rank_dumps = extras.iter().any(|extra| extra.dumps);
         let world = Self(Arc::new(WorldCore::new(&config, endpoint, settings, any_rank_dumps)));
+        supervisor::note_world_opened();
         *world.0.credentials.lock() = credentials::share(&config);
         let (observer, memory) = (Observer(Arc::downgrade(&world.0)), board::memory(&world.0.endpoint, size));
         let control = control::ControlPlane::start_sharing(listener, config, Arc::new(observer), memory);

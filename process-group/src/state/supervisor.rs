@@ -17,6 +17,7 @@ const SEND_WAIT: Duration = Duration::from_secs(1);
 
 static IS_JOINED: AtomicBool = AtomicBool::new(false);
 static TAKES_NOTICE: AtomicBool = AtomicBool::new(false);
+static OPEN_WORLDS: AtomicU64 = AtomicU64::new(0);
 static CALLS: AtomicU64 = AtomicU64::new(0);
 static STEPS: AtomicU64 = AtomicU64::new(0);
 static ENDS: AtomicU64 = AtomicU64::new(0);
@@ -93,7 +94,8 @@ pub(crate) fn send(message: &FromRank) {
 pub(crate) fn pulse() -> Pulse {
     let [calls, steps, ends] = [&CALLS, &STEPS, &ENDS].map(|count| count.load(Relaxed));
     let (is_joined, takes_notice) = (IS_JOINED.load(Relaxed), TAKES_NOTICE.load(Relaxed));
-    Pulse { is_joined, takes_notice, calls, steps, progress: calls + steps + ends }
+    let is_in_group = OPEN_WORLDS.load(Relaxed) > 0;
+    Pulse { is_joined, is_in_group, takes_notice, calls, steps, progress: calls + steps + ends }
 }
 
 /// Sends the pulse if it has changed, and tpurun has taken all that came before.
@@ -110,6 +112,16 @@ pub(crate) fn send_pulse() {
 
 pub(crate) fn note_joining() {
     IS_JOINED.store(true, Relaxed);
+    send_pulse();
+}
+
+pub(crate) fn note_world_opened() {
+    OPEN_WORLDS.fetch_add(1, Relaxed);
+    send_pulse();
+}
+
+pub(crate) fn note_world_closed() {
+    OPEN_WORLDS.fetch_sub(1, Relaxed);
     send_pulse();
 }
 

@@ -12,7 +12,14 @@ from pathlib import Path
 
 link = socket.socket(socket.AF_UNIX)
 link.connect("\0" + os.environ["TPU_DIST_SUPERVISOR"])
-counts = {"is_joined": True, "takes_notice": False, "calls": 0, "steps": 0, "progress": 0}
+counts = {
+    "is_joined": True,
+    "is_in_group": True,
+    "takes_notice": False,
+    "calls": 0,
+    "steps": 0,
+    "progress": 0,
+}
 state = {"stack": "in the loader", "is_training": False}
 
 

@@ -112,7 +112,7 @@ impl Attempt {
         // A stopped process would otherwise sleep through its grace period.
         tree.signal_groups(Signal::SIGCONT, |_| true, &mut Default::default());
         for worker in &mut self.workers {
-            worker.stop(&tree, &self.ranks.of_worker(worker.local_rank), signal);
+            worker.stop(&tree, &self.ranks.of_worker(worker.local_rank), signal, self.plan.grace);
         }
     }
 

@@ -93,11 +93,12 @@ impl Attempt {
         });
     }
 
-    /// Output shows it until the rank has joined a group. A worker that waits for a reader does not hang either.
+    /// Output shows it while the rank is in no group. A worker that waits for a reader does not hang either.
     fn shows_life(&self, worker: &Worker) -> bool {
         let has_written = worker.pumps.iter().filter(|pump| pump.take_has_read()).count() > 0;
-        let has_joined = || self.ranks.of_worker(worker.local_rank).iter().any(|rank| rank.pulse.is_joined);
-        worker.pumps.iter().any(Pump::is_held_up) || (has_written && !has_joined())
+        let is_in_group =
+            || self.ranks.of_worker(worker.local_rank).iter().any(|rank| rank.pulse.is_in_group);
+        worker.pumps.iter().any(Pump::is_held_up) || (has_written && !is_in_group())
     }
 
     fn are_all_suspended(&self) -> bool {

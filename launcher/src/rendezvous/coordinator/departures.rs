@@ -1,11 +1,12 @@
-//! Hosts that are told to stop. One that has notice stays until the workers of all hosts have ended.
+//! Hosts and ranks that are told to stop. A host that has notice stays until the workers of all hosts have ended.
 
 use std::sync::Arc;
 
 use super::{Cause, Coordinator, Duty, Phase};
 use crate::rendezvous::clock::Time;
-use crate::rendezvous::message::{Conn, Departure, Order, Verdict};
+use crate::rendezvous::message::{Conn, DIED_OF_WARNING, Departure, Failure, Order, Verdict};
 use crate::rendezvous::news::News;
+use crate::rendezvous::outcome::Outcome;
 
 impl Coordinator {
     pub(super) fn note_departure(&mut self, conn: Conn, departure: Departure) {
@@ -38,9 +39,25 @@ impl Coordinator {
 
     /// A host has relayed SIGUSR1, with which Slurm warns of the end.
     pub(super) fn note_warning(&mut self, now: Time) {
-        if matches!(self.phase, Phase::Running { .. }) {
+        if matches!(self.phase, Phase::Running { .. } | Phase::Stopping(_)) {
             self.warned = Some(now);
         }
+    }
+
+    /// How the other workers are stopped. After a notice they may be saving, whatever has happened to this one.
+    pub(super) fn cause_of(&self, failure: &Failure) -> Cause {
+        if failure.is_after_notice || self.died_of_warning(failure) { Cause::Notice } else { Cause::Failure }
+    }
+
+    /// Whether a notice is all that ended the workers: one died of the warning, or they stopped on notice and none went wrong.
+    pub(super) fn is_due_to_notice(&self, failures: &[Failure], outcome: &Outcome) -> bool {
+        let Some(root) = failures.first() else { return false };
+        let is_orderly = failures.iter().all(Failure::is_orderly) && outcome.fates.raised.is_empty();
+        self.died_of_warning(root) || (root.is_after_notice && is_orderly)
+    }
+
+    fn died_of_warning(&self, failure: &Failure) -> bool {
+        self.warned.is_some() && failure.code == DIED_OF_WARNING
     }
 
     /// Lets the hosts go that only wait to hear how the attempt ended.

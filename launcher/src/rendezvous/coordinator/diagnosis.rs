@@ -102,6 +102,7 @@ mod tests {
             at: Duration::from_secs(at),
             message: String::new(),
             trace: String::new(),
+            is_after_notice: false,
             blame:
                 (!blamed.is_empty()).then(|| Blame { ranks: blamed.into(), error: format!("says {rank}") }),
         }));

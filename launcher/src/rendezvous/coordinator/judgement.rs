@@ -21,8 +21,16 @@ impl Coordinator {
             (Some(_), Cause::Growth) => Cause::Notice,
             // A scheduler may signal every process, and a worker may die of that before its tpurun hears.
             (Some(notice), Cause::Failure) if notice.code == verdict.code => Cause::Notice,
+            (_, Cause::Failure) | (None, Cause::Notice) => {
+                let is_announced =
+                    setback.losses.is_empty() && self.is_due_to_notice(&verdict.failures, &outcome);
+                if is_announced { Cause::Notice } else { Cause::Failure }
+            }
             _ => cause,
         };
+        if matches!(cause, Cause::Notice | Cause::Growth) {
+            self.policy.note_no_failure(now.saturating_sub(self.started));
+        }
         verdict.stacks = stacks::brief(&outcome.stacks);
 
         let next = match cause {
@@ -33,8 +41,11 @@ impl Coordinator {
                     let (reason, stacks) = (setback.reason, outcome.stacks.to_string());
                     verdict = Verdict { is_hang: true, stacks, ..Verdict::error(reason) };
                 }
-                self.strike(culprits);
-                self.after_failure(&mut verdict, &outcome, was_finishing, now)
+                if verdict.failures.first().is_some_and(|root| root.is_after_notice) {
+                    verdict.ending = outcome.describe();
+                }
+                let gives_way = self.strike(culprits);
+                self.after_failure(&mut verdict, &outcome, was_finishing, gives_way, now)
             }
         };
         let delay = match next {
@@ -66,11 +77,12 @@ impl Coordinator {
         outcome: &Outcome,
         was_finishing: bool,
     ) -> Result<Option<Duration>, String> {
-        let (mut objection, is_only_warned) = (None, notice.is_none());
+        let (mut objection, every_host_stays) = (None, notice.is_none());
         match notice {
             Some(notice) => *verdict = Verdict { stacks: std::mem::take(&mut verdict.stacks), ..notice },
             None => {
-                verdict.reason += " after the warning SIGUSR1";
+                verdict.reason +=
+                    if self.warned.is_some() { " after the warning SIGUSR1" } else { " after a notice" };
                 self.announce(News::Preemption { reason: verdict.reason.clone() });
                 objection = self.policy.listed_code(verdict);
             }
@@ -84,7 +96,7 @@ impl Coordinator {
         } else if was_finishing && (is_stranded || !self.has_enough_hosts()) {
             verdict.code = 1;
             return Err(" while the job was finishing".to_owned());
-        } else if is_stranded || (is_only_warned && self.rules.max_restarts == 0) {
+        } else if is_stranded || (every_host_stays && self.rules.max_restarts == 0) {
             return Err(String::new());
         } else if !self.has_enough_hosts() && self.rules.max_restarts == 0 {
             return Err(
@@ -101,6 +113,7 @@ impl Coordinator {
         verdict: &mut Verdict,
         outcome: &Outcome,
         was_finishing: bool,
+        gives_way: bool,
         now: Time,
     ) -> Result<Option<Duration>, String> {
         let stalled = self.rules.hang_timeout.filter(|_| verdict.is_hang).unwrap_or_default();
@@ -124,7 +137,7 @@ impl Coordinator {
             return Err(String::new());
         } else if self.restarts >= limit {
             return Err(format!(", and the job has used its {}", count(limit, "restart")));
-        } else if let Some(why) = self.policy.objection(verdict, outcome, ran) {
+        } else if let Some(why) = self.policy.objection(verdict, outcome, ran, gives_way) {
             return Err(format!(", and the job is not restarted: {why}"));
         } else if was_finishing && !self.has_enough_hosts() {
             return Err(" while the job was finishing".to_owned());

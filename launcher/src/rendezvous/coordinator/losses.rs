@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Cause, Coordinator, Duty, Phase};
+use super::{Coordinator, Duty, Phase};
 use crate::rendezvous::message::{Conn, Failure, Order, Verdict};
 use crate::rendezvous::news::News;
 use crate::rendezvous::summary;
@@ -11,8 +11,10 @@ use crate::text::{count, name_ranks};
 impl Coordinator {
     pub(super) fn lose_worker(&mut self, failure: Failure) {
         let reason = summary::headline(&failure);
-        if !self.do_without(failure.rank..failure.rank.saturating_add(1), &reason) {
-            self.interrupt(&reason, Cause::Failure);
+        // The others cannot make up for a rank that fails in its save.
+        if failure.is_after_notice || !self.do_without(failure.rank..failure.rank.saturating_add(1), &reason)
+        {
+            self.interrupt(&reason, self.cause_of(&failure));
         }
         self.setback.record([failure]);
     }

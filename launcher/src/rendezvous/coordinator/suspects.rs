@@ -16,11 +16,11 @@ impl Coordinator {
         hosts.map(|host| host.hello.id).collect()
     }
 
-    /// An error that names ranks of several hosts does not say which host is bad.
-    pub(super) fn strike(&mut self, culprits: BTreeSet<u64>) {
-        if let (Some(&id), 1) = (culprits.first(), culprits.len()) {
-            *self.strikes.entry(id).or_default() += 1;
-        }
+    /// Says whether the culprit now gives way to a spare. An error that names ranks of several hosts does not say which is bad.
+    pub(super) fn strike(&mut self, culprits: BTreeSet<u64>) -> bool {
+        let (Some(&id), 1) = (culprits.first(), culprits.len()) else { return false };
+        *self.strikes.entry(id).or_default() += 1;
+        self.conns_by_id.get(&id).is_some_and(|conn| self.choose_hosts().1.contains(conn))
     }
 
     /// The hosts of the next attempt, and the suspects that it does without and is no smaller for it.

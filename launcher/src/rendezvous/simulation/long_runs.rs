@@ -54,12 +54,21 @@ fn ranks_that_take_notice_all_stop_though_the_job_may_lose_workers() {
 }
 
 #[test]
-fn a_failure_is_free_only_soon_after_a_warning() {
-    for (fails_at, restarts) in [(20, 0), (700, 1)] {
+fn an_exit_is_free_only_if_a_notice_explains_it() {
+    for (fails_at, code, is_after_notice, restarts) in [
+        (20, DIED_OF_WARNING, false, 0),
+        (700, DIED_OF_WARNING, false, 1),
+        (20, 7, false, 1),
+        (20, 143, false, 1),
+        (20, 99, true, 0),
+        (700, 143, true, 0),
+        (20, 1, true, 1),
+        (20, 139, true, 1),
+    ] {
         let mut world = World::of(2, 2, 2);
         world.work = secs(800);
         world.fault(10, 0, Fault::Warn);
-        world.fault(fails_at, 1, Fault::WorkerFails);
+        world.fault(fails_at, 1, Fault::WorkerExits(code, is_after_notice));
         world.run();
         assert_eq!(world.attempts(0), [(2, 0), (2, restarts)]);
     }
