@@ -54,10 +54,10 @@ def test_a_hang_timeout_is_a_failure_that_restarts_though_the_rank_prints(lab):
 
 def test_output_a_reader_that_stalls_and_a_suspension_are_no_hang(lab):
     def start(script, **options):
-        return lab.tpurun("--hang-timeout 3 --no-python", "sh", "-c", script, **options)
+        return lab.tpurun("--hang-timeout 3 --no-python", "bash", "-c", script, **options)
 
     # They print from the first moment, so that a slow start of one is no hang of another.
-    chatter = "echo ids $$ $PPID; until [ -e {} ]; do echo; sleep 0.1; done; "
+    chatter = "echo ids $BASHPID $PPID; until [ -e {} ]; do echo; sleep 0.1; done; "
     chatter += "until [ -e release ]; do sleep 0.1; done"
     printing, suspended, frozen = (start(chatter.format(end)) for end in ("release", "stopped", "stopped"))
     unread = start("yes line | head -n 2000000", stdout=subprocess.PIPE)
