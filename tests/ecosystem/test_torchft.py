@@ -42,7 +42,9 @@ def replay(example, members, is_diloco):
     return {name: weight.detach() for name, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("flags", [[], ["--diloco"]], ids=["replicas", "diloco"])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--diloco"], marks=pytest.mark.long)], ids=["replicas", "diloco"]
+)
 def test_a_slice_goes_on_alone_and_the_killed_one_comes_back(tmp_path, flags):
     import tpu_dist.torchft  # noqa: F401, I001
     import slices
