@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-SECONDS = 90
+SECONDS = 120
 STEPS_PER_TURN = 4
 SCRAPE_SECONDS = 1
 BESIDE = ("tpu-dist-pulse", "tpu-dist-stop")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import tpu_dist
 from forked import Job
-from pool import BIN, ROOT
+from pool import BIN, ROOT, run_job
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -73,6 +73,25 @@ def test_a_healthy_job_names_nobody(forkers, run):
     report, data, status, live = forkers[device].run(train, device, wrapper, None, 2 * (run % 4 == 0))
     assert late(data) == late(live["jobs"][0]) == [], report
     assert "No rank is steadily late." in report and "No rank is steadily late." in status
+
+
+LATE_JOB = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("tpu_dist")
+for step in range(50):
+    time.sleep(0.13 if dist.get_rank() == 1 else 0.1)
+    time.sleep(2 * ((dist.get_rank(), step) == (0, 5)))
+    dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_tpurun_names_it_once_by_itself(tmp_path):
+    (tmp_path / "job.py").write_text(LATE_JOB)
+    code, output = run_job("--nproc-per-node", 2, "--log-dir", tmp_path, tmp_path / "job.py")
+    assert code == 0 and re.findall(r"tpurun: .*(rank \d) is steadily late", output) == ["rank 1"], output
+    (log,) = tmp_path.glob("*/events.jsonl")
+    events = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [event["ranks"][0]["rank"] for event in events if event["event"] == "stragglers"][:1] == [1]
 
 
 def reading(way):

@@ -15,6 +15,7 @@ from tpu_dist import _compat, _native
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MODE_KEYS = torch.DispatchKeySet(torch.DispatchKey.Python).add(torch.DispatchKey.PythonTLSSnapshot)
 
 
 def one_call(function: Callable[P, R]) -> Callable[P, R]:
@@ -27,13 +28,21 @@ def one_call(function: Callable[P, R]) -> Callable[P, R]:
     return whole
 
 
+def _dispatch_keys() -> tuple[torch.DispatchKeySet, torch.DispatchKeySet]:
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
 def modes_now() -> Callable[[], contextlib.ExitStack]:
     """Gives what puts torch's modes on this thread back as they are now, until its result is closed. A
     handler that is set aside may be inside `no_grad`, `inference_mode` or `autocast`."""
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    then = _dispatch_keys()
 
     def restore() -> contextlib.ExitStack:
+        # These follow the stack of dispatch modes, which stays as the handler has left it.
+        keys = [
+            (old - _MODE_KEYS) | (new & _MODE_KEYS) for old, new in zip(then, _dispatch_keys(), strict=True)
+        ]
         stack = contextlib.ExitStack()
         stack.enter_context(torch.inference_mode(inference))
         stack.enter_context(torch.set_grad_enabled(grad))

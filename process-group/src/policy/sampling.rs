@@ -3,9 +3,9 @@
 //! Each of the rest is taken to be like the last of its kind that were timed.
 
 /// A call that follows this much time on the host is always timed, and others in proportion.
-const PERIOD_US: u64 = 100_000;
+const PERIOD_US: u64 = 300_000;
 /// The same for a call that waited for so long when it was last timed. That cost falls on a rank with time to spare.
-const WAIT_PERIOD_US: u64 = 20_000;
+const WAIT_PERIOD_US: u64 = 60_000;
 const STRATA: usize = 256;
 
 /// For how long the device was busy with earlier work after a call, and then in the call itself.
@@ -92,12 +92,12 @@ mod tests {
     #[test]
     fn small_calls_are_seldom_timed_and_still_all_counted() {
         let [(timed, total_us)] = run(100_000, &[(50, 10)])[..] else { unreachable!() };
-        assert!(timed < 110 && total_us == 1_000_000, "{timed} {total_us}");
+        assert!(timed < 40 && total_us == 1_000_000, "{timed} {total_us}");
     }
 
     #[test]
     fn a_call_that_waits_long_is_always_timed_though_it_follows_at_once() {
-        let totals = run(1000, &[(1000, 10), (50, 30_000)]);
-        assert!(totals[0].0 < 20 && totals[1] == (1000, 30_000_000), "{totals:?}");
+        let totals = run(1000, &[(1000, 10), (50, 70_000)]);
+        assert!(totals[0].0 < 10 && totals[1] == (1000, 70_000_000), "{totals:?}");
     }
 }
