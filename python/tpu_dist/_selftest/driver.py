@@ -43,6 +43,11 @@ def _not_run(names: list[str], results: list[Result]) -> list[Result]:
     return [_unstarted(name, "not run") for name in names if name not in started]
 
 
+def _could_not_start(journal: Journal) -> bool:
+    results = report.results(journal, journal.entries(), journal.settings().plan["world_size"])
+    return [(result["name"], result["status"]) for result in results[-2:]] == [(catalog.START, "failed")] * 2
+
+
 def _watch(
     job: "subprocess.Popen[bytes]", journal: Journal, show: Callable[[list[Result]], None]
 ) -> str | None:
@@ -53,7 +58,8 @@ def _watch(
     while time.monotonic() < deadline:
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = job.wait(1)
-            return f"tpurun exited with code {code}" if code else None
+            # tpurun gives up on a start that fails twice alike, which is no fault of the job's end.
+            return f"tpurun exited with code {code}" if code and not _could_not_start(journal) else None
         if len(entries := journal.entries()) != seen:
             seen, deadline = len(entries), time.monotonic() + silence
             show(report.settled(report.results(journal, entries, settings.plan["world_size"])))
