@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tpu_dist_collectives::WorldRank;
 use tpu_dist_settings::{Env, vars};
 use tpu_dist_supervision::{FromRank, MAX_LINE_BYTES, Straggler, ToRank, decode};
 
@@ -31,9 +32,10 @@ pub fn supervise(program: &'static dyn Program) {
     else {
         return;
     };
+    let place = env.get(vars::RANK).ok().flatten().zip(env.get(vars::WORLD_SIZE).ok().flatten());
     let start = |socket: Arc<UnixStream>| {
         std::thread::Builder::new().name("tpu-dist-pulse".into()).spawn(move || {
-            serve(&socket, program);
+            serve(&socket, program, Lookout::new(place));
             supervisor::disconnect();
         })
     };
@@ -60,8 +62,8 @@ fn open_worlds() -> Vec<Arc<WorldCore>> {
 }
 
 /// Until tpurun has gone.
-fn serve(socket: &UnixStream, program: &dyn Program) {
-    let (mut reader, mut line, mut lookout) = (BufReader::new(socket), Vec::new(), Lookout::new());
+fn serve(socket: &UnixStream, program: &dyn Program, mut lookout: Lookout) {
+    let (mut reader, mut line) = (BufReader::new(socket), Vec::new());
     loop {
         match (&mut reader).take((MAX_LINE_BYTES - line.len()) as u64).read_until(b'\n', &mut line) {
             Ok(_) if line.ends_with(b"\n") => {
@@ -89,6 +91,8 @@ fn dump(order: ToRank, program: &dyn Program) {
 
 /// Looks for stragglers, if this is the job's first rank.
 struct Lookout {
+    /// The rank and the world size that tpurun gave this process.
+    place: Option<(u32, u32)>,
     next: Instant,
     calls: u64,
     /// The ranks of the last look. One is reported once two looks in a row have found it.
@@ -98,8 +102,8 @@ struct Lookout {
 }
 
 impl Lookout {
-    fn new() -> Self {
-        Self { next: Instant::now(), calls: 0, suspects: Vec::new(), told: Vec::new() }
+    fn new(place: Option<(u32, u32)>) -> Self {
+        Self { place, next: Instant::now(), calls: 0, suspects: Vec::new(), told: Vec::new() }
     }
 
     fn look(&mut self) {
@@ -109,11 +113,9 @@ impl Lookout {
         }
         let is_first = |world: &Arc<WorldCore>| {
             let health = world.health.lock();
-            world.size > 1
-                && (0..world.rank.0).all(|rank| health.has_gone(tpu_dist_collectives::WorldRank(rank)))
+            world.size > 1 && (0..world.rank.0).all(|rank| health.has_gone(WorldRank(rank)))
         };
-        let place = (Env::of_process().get(vars::RANK), Env::of_process().get(vars::WORLD_SIZE));
-        let spans_job = |world: &Arc<WorldCore>| matches!(place, (Ok(Some(rank)), Ok(Some(size))) if (rank, size) == (world.rank.0, world.size));
+        let spans_job = |world: &Arc<WorldCore>| self.place == Some((world.rank.0, world.size));
         self.next = Instant::now() + SURVEY_PERIOD;
         let Some(world) = open_worlds().into_iter().find(spans_job).filter(is_first) else { return };
         self.next = Instant::now() + SURVEY_PERIOD * world.size.div_ceil(ANSWERS_PER_SECOND);
