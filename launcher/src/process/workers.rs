@@ -214,26 +214,24 @@ impl Attempt {
         let _ = self.events.send(WorkerEvent::Ended { succeeded: !self.cut_short, failures, outcome });
     }
 
-    async fn hear_last_words(&mut self) {
-        let until_all_closed = async {
-            while self.ranks.is_anyone_connected() {
+    async fn hear_while(&mut self, is_awaited: fn(&Ranks) -> bool, limit: Duration) {
+        let until_heard = async {
+            while is_awaited(&self.ranks) {
                 let heard = self.ranks.hear().await;
                 self.note(heard);
             }
         };
-        let _ = timeout(LINGER, until_all_closed).await;
+        let _ = timeout(limit, until_heard).await;
+    }
+
+    async fn hear_last_words(&mut self) {
+        self.hear_while(Ranks::is_anyone_connected, LINGER).await;
         self.pass_on_stragglers();
     }
 
     /// What an exit means depends on whether `Stopping` came before it.
     async fn hear_the_dead(&mut self) {
-        let until_all_heard = async {
-            while self.ranks.has_unheard_dead() {
-                let heard = self.ranks.hear().await;
-                self.note(heard);
-            }
-        };
-        let _ = timeout(LAST_MESSAGES, until_all_heard).await;
+        self.hear_while(Ranks::has_unheard_dead, LAST_MESSAGES).await;
     }
 
     fn outcome(&mut self, failures: &[Failure]) -> Outcome {

@@ -94,14 +94,9 @@ impl<'a> Waiter<'a> {
     }
 
     pub fn for_verdict(started: &'a Started) -> Self {
-        Self {
-            started,
-            probes: None,
-            published: false,
-            is_in_ledger: true,
-            awaiting: None,
-            _idle: Idle::begin(),
-        }
+        let mut waiter = Self::new(started);
+        waiter.is_in_ledger = true;
+        waiter
     }
 
     /// Fails if the group has, or if the user has interrupted the wait.
